@@ -8,21 +8,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from harness._device import DeviceHarness
     from harness._errors import HarnessError
-    from harness._generate import instantiate_suites
-    from harness._suite import Suite, cases, on_ranks
+    from harness._run.generate import instantiate_suites
+    from harness._testing.suite import Suite, cases, on_ranks
+    from harness._vendor.device import DeviceHarness
 
 __all__ = ["DeviceHarness", "HarnessError", "Suite", "cases", "instantiate_suites", "on_ranks"]
 
 # Names load on first use, so that the process which oversees a run never pays for importing torch.
 _HOMES = {
-    "DeviceHarness": "_device",
+    "DeviceHarness": "_vendor.device",
     "HarnessError": "_errors",
-    "Suite": "_suite",
-    "cases": "_suite",
-    "instantiate_suites": "_generate",
-    "on_ranks": "_suite",
+    "Suite": "_testing.suite",
+    "cases": "_testing.suite",
+    "instantiate_suites": "_run.generate",
+    "on_ranks": "_testing.suite",
 }
 
 if not TYPE_CHECKING:

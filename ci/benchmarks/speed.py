@@ -14,7 +14,7 @@ def serve(connection, target, device, checks):
     from workloads import TIMED
 
     from harness import HarnessError
-    from harness._targets import load_target
+    from harness._vendor.targets import load_target
 
     torch.set_num_threads(1)
     try:

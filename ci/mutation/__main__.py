@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
-from harness import _torch_faults
-from harness._catalog import Entry, at_level, catalog
-from harness._device import DeviceHarness
 from harness._errors import headline
-from harness._execute import execute
-from harness._targets import load_target
+from harness._run import torch_faults as _torch_faults
+from harness._run.catalog import Entry, at_level, catalog
+from harness._testing.execute import execute
+from harness._vendor.device import DeviceHarness
+from harness._vendor.targets import load_target
 
 _PATIENCE = 120  # seconds for one test
 

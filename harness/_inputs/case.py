@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from harness._compare import show
 from harness._inputs.operands import CPU, Operand
+from harness._testing.compare import show
 
 
 @dataclasses.dataclass(frozen=True)

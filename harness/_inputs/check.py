@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from harness import _watchdog
-from harness._compare import check_metadata, check_values, far_apart, identical, widen
 from harness._errors import Mismatch, headline
 from harness._inputs.case import DEVICE, Case, leaves
 from harness._inputs.observe import Observation, observe
 from harness._inputs.operands import CPU
 from harness._inputs.rounding import densified, unexplained
 from harness._inputs.subject import Subject
-from harness._suite import Suite
-from harness._tolerances import EXACT, Tolerance
+from harness._ranks import watchdog as _watchdog
+from harness._testing.compare import check_metadata, check_values, far_apart, identical, widen
+from harness._testing.suite import Suite
+from harness._vendor.tolerances import EXACT, Tolerance
 
 
 class FailedCase(Mismatch):

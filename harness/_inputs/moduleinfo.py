@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from harness._compare import widen
 from harness._inputs.case import Case, map_leaves
 from harness._inputs.forms import shuffled
 from harness._inputs.opinfo import torch_internals
 from harness._inputs.subject import Subject
+from harness._testing.compare import widen
 
 MODULES: dict[str, Any] = {info.name: info for info in torch_internals("common_modules").module_db}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from harness._inputs.layouts import LAYOUTS, Layout, contiguous
-from harness._tolerances import dtype_name
+from harness._vendor.tolerances import dtype_name
 
 CPU = torch.device("cpu")
 

@@ -20,7 +20,7 @@ from harness._inputs.case import DEVICE, Case
 from harness._inputs.operands import Operand
 from harness._inputs.subject import Subject
 from harness._inputs.unique_forms import CANONICAL, repeats_an_index
-from harness._tolerances import EXACT, Tolerance
+from harness._vendor.tolerances import EXACT, Tolerance
 
 _MAX_SAMPLES = 1500  # that are generated for one test to choose from
 _MAX_ELEMENTS = 100_000  # of a sample that is kept

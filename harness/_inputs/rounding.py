@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from harness._compare import far_apart, widen
 from harness._inputs.case import Case, map_leaves
 from harness._inputs.operands import Operand
 from harness._inputs.subject import Subject
-from harness._tolerances import Tolerance
+from harness._testing.compare import far_apart, widen
+from harness._vendor.tolerances import Tolerance
 
 _TRIALS = 4
 

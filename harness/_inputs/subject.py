@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness._tolerances import EXACT, Tolerance
+from harness._vendor.tolerances import EXACT, Tolerance
 
 # Takes the arguments and the outputs, all on CPU. Gives the outputs in a form that is unique.
 Canonical = Callable[[tuple[Any, ...], dict[str, Any], list[Any]], list[Any]]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from harness._compare import widen
 from harness._inputs.subject import Canonical
+from harness._testing.compare import widen
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

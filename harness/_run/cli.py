@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import _watchdog
 from harness._errors import NEEDS_EXTRA, HarnessError
+from harness._ranks import watchdog as _watchdog
+from harness._report.results import Run
 from harness._run.options import Options
-from harness._run.results import Run
 
 _NEEDED = ("pytest", "xdist", "expecttest", "faker")
 _MAX_DEFAULT_WORKERS = 4  # each holds a context on the device
@@ -40,7 +40,8 @@ def _run(arguments: argparse.Namespace) -> Run:
     if missing := [module for module in _NEEDED if importlib.util.find_spec(module) is None]:
         raise HarnessError(NEEDS_EXTRA.format(missing[0]))
 
-    from harness._run import controller, gap_file, junit, page, results, terminal
+    from harness._report import gap_file, junit, page, results, terminal
+    from harness._run import controller
 
     wanted = {
         results.to_json: arguments.json,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from harness import _watchdog
+from harness._ranks import watchdog as _watchdog
 
 LOST = "Fatal: "  # begins the line with which a worker gives up
 

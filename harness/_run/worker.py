@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness import _watchdog
 from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline, suggest
+from harness._ranks import watchdog as _watchdog
 from harness._run.evidence import LOST, Evidence
 from harness._run.options import Options
-from harness._targets import load_target
+from harness._vendor.targets import load_target
 
 if TYPE_CHECKING:
-    from harness._catalog import Entry
+    from harness._run.catalog import Entry
 
 _PACKAGE = str(Path(__file__).parents[1])
 _worker: Worker
@@ -63,8 +63,8 @@ class Worker:
         try:
             self.harness = load_target(options.target)
 
-            from harness._catalog import at_level, catalog
-            from harness._generate import add_classes
+            from harness._run.catalog import at_level, catalog
+            from harness._run.generate import add_classes
 
             self.entries = catalog(
                 self.harness, [*map(Path, options.gap_files)], rewriting=options.rewriting_gaps
@@ -159,7 +159,7 @@ class Worker:
                 "cause": f"{entry.suite.name}: a rank {outcome.replace('_', ' ')}",
             }
 
-        from harness._blame import likely_cause
+        from harness._run.blame import likely_cause
 
         print(f"{result['details']}\nThat failed the test. Looking for its cause:", flush=True)
         _watchdog.restart()

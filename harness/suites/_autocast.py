@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from harness._suite import Suite, cases, expect
+from harness._testing.suite import Suite, cases, expect
 
 Call = Callable[[torch.Tensor], torch.Tensor]  # takes a [4, 4] matrix
 _LOW = (torch.bfloat16, torch.float16)

@@ -8,7 +8,7 @@ import faker
 import torch
 import torch.distributed as dist
 
-from harness._suite import cases, on_ranks
+from harness._testing.suite import cases, on_ranks
 from harness.suites._dtypes import FLOATS
 from harness.suites._ranks import REDUCTIONS, _OnRanks, contribution, reduced
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness import _watchdog
-from harness._suite import Suite, cases
+from harness._ranks import watchdog as _watchdog
+from harness._testing.suite import Suite, cases
 
 _BACKENDS = ("eager", "aot_eager")
 _PATIENCE = 10  # times the usual limit: a backend may run a C++ compiler

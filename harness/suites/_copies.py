@@ -10,7 +10,7 @@ import torch
 
 from harness._inputs.layouts import LAYOUTS, WRITABLE, contiguous
 from harness._inputs.operands import CPU, Operand, awkward, random_values
-from harness._suite import Suite, cases, expect
+from harness._testing.suite import Suite, cases, expect
 from harness.suites._dtypes import ALL
 
 _DIRECTIONS = ("to_device", "to_host", "on_device")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness._suite import cases, on_ranks
+from harness._testing.suite import cases, on_ranks
 from harness.suites._data_parallel import _DataParallel, batch, loss_of, mean_gradients, new_model, sgd
 
 _OPTIONS: dict[str, dict[str, Any]] = {

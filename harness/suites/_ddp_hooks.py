@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness._compare import check_metadata, check_values
-from harness._suite import cases, expect, on_ranks
-from harness._tolerances import Tolerance
+from harness._testing.compare import check_metadata, check_values
+from harness._testing.suite import cases, expect, on_ranks
+from harness._vendor.tolerances import Tolerance
 from harness.suites._cuda_trap import cuda_trapped
 from harness.suites._data_parallel import (
     LEARNING_RATE,

@@ -7,9 +7,9 @@ import unittest
 import torch
 import torch.distributed as dist
 
-from harness._execute import run_apart
-from harness._features import backend_of
-from harness._suite import Suite, cases, refused
+from harness._testing.execute import run_apart
+from harness._testing.suite import Suite, cases, refused
+from harness._vendor.features import backend_of
 
 
 class DefaultBackend(Suite):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from harness._execute import run_apart
-from harness._suite import Suite, cases, refused
+from harness._testing.execute import run_apart
+from harness._testing.suite import Suite, cases, refused
 
 Call = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness._inputs.operands import random_values
-from harness._suite import Suite, cases, expect
+from harness._testing.suite import Suite, cases, expect
 from harness.suites._dtypes import ALL
 
 _SHAPES = ((), (0,), (2, 0, 3), (1,), (31,), (33,), (3, 1, 5), (1025,))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness._suite import cases, on_ranks
+from harness._testing.suite import cases, on_ranks
 from harness.suites._ranks import REDUCTIONS, _OnRanks, contribution, reduced
 
 _MODES = ("eager", "aot_eager")

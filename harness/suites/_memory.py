@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness._inputs.operands import random_values
-from harness._suite import Suite, cases, expect, refused
+from harness._testing.suite import Suite, cases, expect, refused
 
 _MEGABYTE = 1 << 20
 

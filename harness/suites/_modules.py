@@ -11,7 +11,7 @@ from torch import nn
 
 from harness._inputs.check import check_cases
 from harness._inputs.plan import ROTATING, plan
-from harness._suite import Params, Suite, cases, expect
+from harness._testing.suite import Params, Suite, cases, expect
 from harness.suites._dtypes import FLOATS
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness._inputs.operands import awkward, random_values
-from harness._suite import Suite, cases, expect, refused
+from harness._testing.suite import Suite, cases, expect, refused
 
 
 class MultiDevice(Suite):

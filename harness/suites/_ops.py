@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from harness._compare import widen
 from harness._inputs import op_facts
 from harness._inputs.case import Case, Slot
 from harness._inputs.check import check_cases
 from harness._inputs.outputs import with_outs
 from harness._inputs.plan import BROAD, ROTATING, THOROUGH, Depth, plan
 from harness._inputs.subject import Subject
-from harness._suite import Params, Suite, cases
+from harness._testing.compare import widen
+from harness._testing.suite import Params, Suite, cases
 
 _COMMON = (torch.float32, torch.int64, torch.complex64)
 _USUAL = (*_COMMON, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness._inputs.operands import awkward, random_values
-from harness._suite import Params, Suite, cases
+from harness._testing.suite import Params, Suite, cases
 
 # Options that take other paths through each optimizer, beside its defaults.
 _OPTIONS: dict[str, dict[str, Any]] = {

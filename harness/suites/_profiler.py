@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from harness._suite import Suite, expect
+from harness._testing.suite import Suite, expect
 
 
 class Profiler(Suite):

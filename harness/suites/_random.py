@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from harness._inputs.operands import awkward
-from harness._suite import Suite, cases, expect, refused
+from harness._testing.suite import Suite, cases, expect, refused
 from harness.suites._draws import DRAWS, critical_distance, distance
 from harness.suites._dtypes import FLOATS
 

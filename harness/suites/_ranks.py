@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 import torch.distributed as dist
 
-from harness._suite import Suite
+from harness._testing.suite import Suite
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max")
 

@@ -6,7 +6,7 @@ import unittest
 
 import torch
 
-from harness._suite import Suite, cases, expect, refused
+from harness._testing.suite import Suite, cases, expect, refused
 
 _MAKERS = {
     "empty": lambda device: torch.empty(2, device=device),

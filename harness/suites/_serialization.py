@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from harness import _watchdog
 from harness._inputs.layouts import LAYOUTS
 from harness._inputs.operands import CPU, awkward, random_values
-from harness._suite import Suite, cases, expect
+from harness._ranks import watchdog as _watchdog
+from harness._testing.suite import Suite, cases, expect
 from harness.suites._dtypes import ALL
 
 _OPEN_ON_CPU = """

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness._suite import cases, on_ranks
+from harness._testing.suite import cases, on_ranks
 from harness.suites._data_parallel import LEARNING_RATE, _DataParallel, batch, gradients_of, new_model, sgd
 from harness.suites._ranks import contribution, reduced
 

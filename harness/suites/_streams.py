@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from harness._suite import Suite, cases, expect
+from harness._testing.suite import Suite, cases, expect
 
 _SIZE = 1 << 18
 _STEPS = 24

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from harness._suite import Suite, cases, expect
+from harness._testing.suite import Suite, cases, expect
 
 
 class _Sequence(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness._inputs.operands import random_values
-from harness._suite import Suite, cases, expect, refused
+from harness._testing.suite import Suite, cases, expect, refused
 
 View = Callable[[torch.Tensor], torch.Tensor]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from harness._targets import load_target
+from harness._vendor.targets import load_target
 
 
 @pytest.fixture

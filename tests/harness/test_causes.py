@@ -8,10 +8,10 @@ import torch
 from fakeaccel._integrations.harness import Fake
 from fakeaccel._ops import copies
 from fakeaccel._ops.fallback import Kernel
-from harness._blame import likely_cause
-from harness._catalog import catalog
-from harness._execute import execute
-from harness._targets import load
+from harness._run.blame import likely_cause
+from harness._run.catalog import catalog
+from harness._testing.execute import execute
+from harness._vendor.targets import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 

@@ -1,7 +1,8 @@
 import faker
 import pytest
 
-from harness import HarnessError, _gaps
+from harness import HarnessError
+from harness._vendor import gaps as _gaps
 
 TEXT = 'format = 1\n\n[gaps]\n"ops/*/add/*" = "rounding"\n"views/set" = "später"\n'
 

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 
 from expecttest import assert_expected_inline
 
-from harness._run.gap_file import to_gaps
-from harness._run.junit import to_junit
-from harness._run.page import to_html
-from harness._run.results import Result, Run, to_json
-from harness._run.terminal import ProgressBar, to_text
+from harness._report.gap_file import to_gaps
+from harness._report.junit import to_junit
+from harness._report.page import to_html
+from harness._report.results import Result, Run, to_json
+from harness._report.terminal import ProgressBar, to_text
 
 HOSTILE = "</script><!-- <b>&amp; {{run}} \x1b[2J \x00"
 ABOUT = {"target": "acme", "device": "acme", "level": "quick", "torch": "2.13.0"}

@@ -9,12 +9,12 @@ import fakeaccel
 import harness
 from fakeaccel._integrations.harness import Fake
 from harness import HarnessError, suites
-from harness._catalog import at_level, catalog
-from harness._execute import execute
 from harness._inputs.opinfo import OPS
+from harness._run.catalog import at_level, catalog
 from harness._run.options import Options
-from harness._support import support_of
-from harness._targets import load, load_target, resolve
+from harness._testing.execute import execute
+from harness._vendor.support import support_of
+from harness._vendor.targets import load, load_target, resolve
 from tests.support import run_python
 
 
@@ -187,7 +187,7 @@ def test_an_override_takes_the_place_of_a_test_and_keeps_its_cases():
 
 def test_a_file_of_gaps_is_found_beside_the_class(tmp_path):
     (tmp_path / "gaps.toml").write_text('[gaps]\n"views/set" = "why"\n')
-    source = "import harness._cpu\nclass Acme(harness._cpu.CPU):\n    known_gaps = 'gaps.toml'\n"
+    source = "import harness._cpu\nclass Acme(harness._vendor.cpu.CPU):\n    known_gaps = 'gaps.toml'\n"
     (tmp_path / "harness.py").write_text(source)  # a name that must not hide the package
     gaps = {
         entry.id: entry.gap.reason
@@ -202,7 +202,7 @@ def test_a_file_of_gaps_is_found_beside_the_class(tmp_path):
     [
         ("tpu", "unknown target 'tpu': give module:Class, file.py:Class or one of cpu, hpu"),
         ("missing.py:Acme", "cannot import missing.py:Acme: there is no file missing.py"),
-        ("harness._cpu:CPUs", "harness._cpu has no 'CPUs'. Did you mean 'CPU'?"),
+        ("harness._vendor.cpu:CPUs", "harness._vendor.cpu has no 'CPUs'. Did you mean 'CPU'?"),
         ("json:loads", "json:loads is not a subclass of harness.DeviceHarness"),
     ],
 )

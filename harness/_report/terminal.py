@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
-from harness._run.results import FAILURES, OUTCOMES, Result, Run, count
+from harness._report.results import FAILURES, OUTCOMES, Result, Run, count
 
 _MAX_CAUSES = 30
 _MAX_REASONS = 8

@@ -21,12 +21,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import _watchdog
 from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline
+from harness._ranks import watchdog as _watchdog
 
 if TYPE_CHECKING:
-    from harness._device import DeviceHarness
-    from harness._targets import Address
+    from harness._vendor.device import DeviceHarness
+    from harness._vendor.targets import Address
 
 _LOOPBACK = "127.0.0.1"
 _GRACE = 1.0  # seconds that the others get, after one rank fails, to show a truer cause: a crash
@@ -82,7 +82,7 @@ def spawn(
     owner: type[DeviceHarness], fn: Callable[..., object], args: tuple[Any, ...], nprocs: int
 ) -> list[Any]:
     """Run `fn(rank, *args)` in processes that have loaded `owner`, and return the results in rank order."""
-    from harness._targets import Address
+    from harness._vendor.targets import Address
 
     if nprocs < 1:
         raise HarnessError(f"nprocs must be at least 1, not {nprocs}")
@@ -102,7 +102,7 @@ def spawn(
 
 def _recover(ranks: Sequence[_Rank], owner: type[DeviceHarness]) -> bool:
     """Make the ranks fit for another test, unless one is stuck, is dead, or has lost its device."""
-    from harness._targets import Address
+    from harness._vendor.targets import Address
 
     if not all(rank.idle for rank in ranks):
         return False
@@ -117,7 +117,7 @@ def _recover(ranks: Sequence[_Rank], owner: type[DeviceHarness]) -> bool:
 def _reset(rank: int, address: Address) -> None:
     import torch
 
-    from harness._targets import load
+    from harness._vendor.targets import load
 
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -184,7 +184,7 @@ def _gather(ranks: Sequence[_Rank]) -> list[Any]:
 
 
 def _serve(pipe: multiprocessing.connection.Connection, address: Address, log_path: str) -> None:
-    from harness._targets import load
+    from harness._vendor.targets import load
 
     global in_rank
     in_rank = True

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from harness import _gaps
 from harness._errors import GAP_CLOSED
-from harness._run.results import FAILURES, Run
+from harness._report.results import FAILURES, Run
+from harness._vendor import gaps as _gaps
 
 
 def to_gaps(run: Run) -> str:

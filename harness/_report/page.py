@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from importlib import resources
 
-from harness._run.results import Run
+from harness._report.results import Run
 
 
 def to_html(run: Run) -> str:

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from harness._compare import check_metadata, check_values
-from harness._device import DeviceHarness
 from harness._errors import HarnessError, Mismatch
-from harness._support import support_of
-from harness._tolerances import EXACT
+from harness._testing.compare import check_metadata, check_values
+from harness._vendor.device import DeviceHarness
+from harness._vendor.support import support_of
+from harness._vendor.tolerances import EXACT
 
 _F = TypeVar("_F", bound=Callable[..., None])
 Params = Mapping[str, Any]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from harness._errors import Mismatch
-from harness._tolerances import Tolerance, dtype_name
+from harness._vendor.tolerances import Tolerance, dtype_name
 
 _SHOWN = 24  # elements; a larger tensor is not printed
 

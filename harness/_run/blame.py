@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness._catalog import Entry
-from harness._compare import far_apart, identical
-from harness._device import DeviceHarness
 from harness._errors import GAP_CLOSED, Mismatch, headline
-from harness._execute import execute
 from harness._inputs.case import leaves, map_leaves
 from harness._inputs.check import FailedCase
 from harness._inputs.operands import CPU
-from harness._support import support_of
-from harness._tolerances import dtype_name
+from harness._run.catalog import Entry
+from harness._testing.compare import far_apart, identical
+from harness._testing.execute import execute
+from harness._vendor.device import DeviceHarness
+from harness._vendor.support import support_of
+from harness._vendor.tolerances import dtype_name
 
 _COPIES = ("_to_copy", "copy", "clone")
 _UNSPECIFIED = re.compile(

@@ -9,13 +9,14 @@ import unittest
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from harness import _processes, _torch_faults
-from harness._device import DeviceHarness
 from harness._errors import NEEDS_EXTRA, HarnessError
-from harness._targets import load
+from harness._ranks import pool as _processes
+from harness._run import torch_faults as _torch_faults
+from harness._vendor.device import DeviceHarness
+from harness._vendor.targets import load
 
 if TYPE_CHECKING:
-    from harness._catalog import Entry
+    from harness._run.catalog import Entry
 
 
 def instantiate_suites(
@@ -33,7 +34,7 @@ def instantiate_suites(
             raise HarnessError(NEEDS_EXTRA.format(module))
     harness = load(harness_class)
 
-    from harness._catalog import at_level, catalog
+    from harness._run.catalog import at_level, catalog
 
     add_classes(harness, at_level(catalog(harness), level or os.environ.get("HARNESS_LEVEL", "quick")), scope)
 
@@ -72,7 +73,7 @@ def _test_function(harness: DeviceHarness, entry: Entry, name: str) -> Callable[
 def _run(harness: DeviceHarness, entry: Entry) -> None:
     import pytest
 
-    from harness._execute import execute, gap_closed
+    from harness._testing.execute import execute, gap_closed
 
     try:
         execute(harness, entry)

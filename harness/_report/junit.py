@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from xml.etree import ElementTree
 
-from harness._run.results import Result, Run
+from harness._report.results import Result, Run
 
 _ELEMENTS = {
     "failed": "failure",

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness import _watchdog
-from harness._catalog import Entry
-from harness._device import DeviceHarness
 from harness._errors import GAP_CLOSED, Mismatch, headline
-from harness._features import backend_of
-from harness._suite import Params, Suite
-from harness._targets import Address, load
+from harness._ranks import watchdog as _watchdog
+from harness._run.catalog import Entry
+from harness._testing.suite import Params, Suite
+from harness._vendor.device import DeviceHarness
+from harness._vendor.features import backend_of
+from harness._vendor.targets import Address, load
 
 
 def execute(harness: DeviceHarness, entry: Entry) -> None:

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from harness import _gaps
-from harness._device import DeviceHarness
 from harness._errors import HarnessError
-from harness._support import support_of
-from harness._targets import source_file
-from harness._tolerances import dtype_name
+from harness._vendor import gaps as _gaps
+from harness._vendor.device import DeviceHarness
+from harness._vendor.support import support_of
+from harness._vendor.targets import source_file
+from harness._vendor.tolerances import dtype_name
 
 if TYPE_CHECKING:
-    from harness._suite import Params, Suite
+    from harness._testing.suite import Params, Suite
 
 LEVELS = ("quick", "full")
 
@@ -40,7 +40,7 @@ class Entry:
 def suites_of(harness: DeviceHarness) -> list[type[Suite]]:
     """The built-in suites, with the vendor's in place of those of the same name, or after them."""
     from harness import suites
-    from harness._suite import Suite
+    from harness._testing.suite import Suite
 
     owner, own = type(harness).__name__, harness.suites
     if not isinstance(own, Sequence) or not all(isinstance(s, type) and issubclass(s, Suite) for s in own):

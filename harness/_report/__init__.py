@@ -1,0 +1,1 @@
+"""The results of a run, in each format. Nothing here imports torch."""

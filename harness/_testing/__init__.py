@@ -1,0 +1,1 @@
+"""What a test is written with, and how one is run."""
