@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
 from harness._errors import headline
-from harness._run import torch_faults as _torch_faults
-from harness._run.catalog import Entry, at_level, catalog
+from harness._run import torch_faults
+from harness._testing.entry import Entry
 from harness._testing.execute import execute
 from harness._vendor.device import DeviceHarness
 from harness._vendor.targets import load_target
@@ -35,7 +35,7 @@ def _work(
         except unittest.SkipTest:
             pipe.send(None)
         except Exception as error:
-            pipe.send(None if _torch_faults.explain(entry.id, error) else headline(error))
+            pipe.send(None if torch_faults.explain(entry.id, error) else headline(error))
 
 
 def failures(
@@ -76,6 +76,9 @@ def main() -> int:
     arguments = parser.parse_args()
 
     device = load_target("hpu")
+
+    from harness._run.catalog import at_level, catalog
+
     everything = catalog(device)
     quick = at_level(everything, "quick")
 

@@ -15,7 +15,7 @@ from harness._inputs.observe import Observation, observe
 from harness._inputs.operands import CPU
 from harness._inputs.rounding import densified, unexplained
 from harness._inputs.subject import Subject
-from harness._ranks import watchdog as _watchdog
+from harness._ranks.watchdog import watchdog
 from harness._testing.compare import check_metadata, check_values, far_apart, identical, widen
 from harness._testing.suite import Suite
 from harness._vendor.tolerances import EXACT, Tolerance
@@ -42,7 +42,7 @@ def check_cases(suite: Suite, subject: Subject, cases: Iterable[Case], *, backwa
     """Try the cases from the smallest up, and raise for the first that fails."""
     checked, reason = 0, "torch has no sample for it"
     for case in sorted(cases, key=lambda case: case.size):
-        _watchdog.note(functools.partial(case.describe, subject.name, values=False))
+        watchdog.note(functools.partial(case.describe, subject.name, values=False))
         try:
             _Trial(suite, subject, case, backward).run()
             checked += 1

@@ -1,4 +1,4 @@
-"""Last words: what a process that hangs or crashes leaves for the one that oversees it.
+"""Ending a process that hangs, with its stacks left in a log for its parent.
 
 faulthandler needs no GIL, so it ends a process that is stuck in native code too.
 """
@@ -16,60 +16,60 @@ DEFAULT_LIMIT = 30.0
 RANKS_FACTOR = 3  # ranks import and connect within their test
 START_LIMIT = 900.0  # loading a device may build an extension
 
-limit = DEFAULT_LIMIT  # seconds for one test, or for one input of a test that tries many
 
-_log: int | None = None  # None where nobody oversees this process, as under plain pytest
-_notes: int | None = None
-_restarted = 0.0
+class Watchdog:
+    """A deadline for this process. It does nothing before `report_to`, as under plain pytest."""
+
+    def __init__(self) -> None:
+        self.limit = DEFAULT_LIMIT  # seconds for one test, or for one input of a test that tries many
+        self._log: int | None = None
+        self._notes: int | None = None
+        self._restarted = 0.0
+
+    def report_to(self, log: int, notes: int | None = None) -> None:
+        """Name the file descriptors for the stacks, and for the input being tried."""
+        self._log, self._notes = log, notes
+
+    def restart(self, seconds: float | None = None) -> None:
+        """End this process, with its stacks in the log, unless it calls again within the limit."""
+        if self._log is not None:
+            self._restarted = time.monotonic()
+            faulthandler.dump_traceback_later(seconds or self.limit, exit=True, file=self._log)
+
+    def allow(self, factor: float) -> None:
+        """Give the current test a multiple of the limit, for work that is slow by nature."""
+        self.restart(self.limit * factor)
+
+    def cancel(self) -> None:
+        if self._log is not None:
+            faulthandler.cancel_dump_traceback_later()
+
+    @contextlib.contextmanager
+    def watching(self, seconds: float | None = None) -> Iterator[None]:
+        self.restart(seconds)
+        try:
+            yield
+        finally:
+            self.cancel()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.cancel()
+        try:
+            yield
+        finally:
+            self.restart()
+
+    def note(self, describe: Callable[[], str]) -> None:
+        """Record the input that is about to be tried, in case the process does not survive it."""
+        if self._notes is not None:
+            os.pwrite(self._notes, describe().encode(errors="replace") + b"\0", 0)
+            # Not for each input, since a restart starts a thread.
+            if time.monotonic() - self._restarted > self.limit / 20:
+                self.restart()
 
 
-def report_to(log: int, notes: int | None = None) -> None:
-    global _log, _notes
-    _log, _notes = log, notes
-
-
-def restart(seconds: float | None = None) -> None:
-    """End this process, with its stacks in the log, unless it calls again within the limit."""
-    global _restarted
-    if _log is not None:
-        _restarted = time.monotonic()
-        faulthandler.dump_traceback_later(seconds or limit, exit=True, file=_log)
-
-
-def allow(factor: float) -> None:
-    """Give the current test a multiple of the limit, for work that is slow by nature."""
-    restart(limit * factor)
-
-
-def cancel() -> None:
-    if _log is not None:
-        faulthandler.cancel_dump_traceback_later()
-
-
-@contextlib.contextmanager
-def watching(seconds: float | None = None) -> Iterator[None]:
-    restart(seconds)
-    try:
-        yield
-    finally:
-        cancel()
-
-
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    cancel()
-    try:
-        yield
-    finally:
-        restart()
-
-
-def note(describe: Callable[[], str]) -> None:
-    """Record the input that is about to be tried, in case the process does not survive it."""
-    if _notes is not None:
-        os.pwrite(_notes, describe().encode(errors="replace") + b"\0", 0)
-        if time.monotonic() - _restarted > limit / 20:  # not for each input, since it starts a thread
-            restart()
+watchdog = Watchdog()  # faulthandler has one timer for the whole process
 
 
 def timed_out(log: str) -> float | None:

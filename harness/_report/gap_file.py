@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from harness._errors import GAP_CLOSED
 from harness._report.results import FAILURES, Run
-from harness._vendor import gaps as _gaps
+from harness._vendor import gaps
 
 
 def to_gaps(run: Run) -> str:
@@ -22,4 +22,4 @@ def to_gaps(run: Run) -> str:
     for result in run.results:
         if result.outcome in FAILURES and result.id not in closed:
             reasons[result.id] = result.cause
-    return _gaps.render(reasons)
+    return gaps.render(reasons)

@@ -15,8 +15,8 @@ from harness._errors import GAP_CLOSED, Mismatch, headline
 from harness._inputs.case import leaves, map_leaves
 from harness._inputs.check import FailedCase
 from harness._inputs.operands import CPU
-from harness._run.catalog import Entry
 from harness._testing.compare import far_apart, identical
+from harness._testing.entry import Entry
 from harness._testing.execute import execute
 from harness._vendor.device import DeviceHarness
 from harness._vendor.support import support_of

@@ -1,49 +1,33 @@
-"""Every test of one device, by stable id."""
+"""Every test of one device, by stable id. It imports torch, so import it once the device is loaded."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeGuard
 
 import torch
 
+from harness import suites
 from harness._errors import HarnessError
-from harness._vendor import gaps as _gaps
+from harness._testing.entry import Entry
+from harness._testing.suite import Suite
+from harness._vendor import gaps
+from harness._vendor.address import source_file
 from harness._vendor.device import DeviceHarness
+from harness._vendor.features import check_unsupported
 from harness._vendor.support import support_of
-from harness._vendor.targets import source_file
 from harness._vendor.tolerances import dtype_name
-
-if TYPE_CHECKING:
-    from harness._testing.suite import Params, Suite
 
 LEVELS = ("quick", "full")
 
 
-@dataclasses.dataclass(slots=True)
-class Entry:
-    """One test. The level only chooses among entries: an id means the same test at either."""
-
-    id: str
-    suite: type[Suite]
-    method: str
-    params: Params
-    ranks: int  # 0 for a test that needs none
-    quick: bool
-    gap: _gaps.Gap | None = None
-
-
 def suites_of(harness: DeviceHarness) -> list[type[Suite]]:
     """The built-in suites, with the vendor's in place of those of the same name, or after them."""
-    from harness import suites
-    from harness._testing.suite import Suite
-
     owner, own = type(harness).__name__, harness.suites
-    if not isinstance(own, Sequence) or not all(isinstance(s, type) and issubclass(s, Suite) for s in own):
+    if not _are_suites(own):
         raise HarnessError(f"{owner}.suites must be a list of subclasses of harness.Suite, not {own!r}")
     by_name: dict[str, type[Suite]] = {suite.name: suite for suite in suites._IN_ORDER}
     for suite in own:
@@ -58,13 +42,19 @@ def suites_of(harness: DeviceHarness) -> list[type[Suite]]:
     return list(by_name.values())
 
 
+def _are_suites(value: object) -> TypeGuard[Sequence[type[Suite]]]:
+    return isinstance(value, Sequence) and all(isinstance(s, type) and issubclass(s, Suite) for s in value)
+
+
 def catalog(
     harness: DeviceHarness, more_gaps: Sequence[Path] = (), *, rewriting: bool = False
 ) -> list[Entry]:
     """Every test at the full level. While gaps are being rewritten, their file may be missing or stale."""
+    all_suites = suites_of(harness)
+    check_unsupported(harness, all_suites)
     support = support_of(harness)
     entries: dict[str, Entry] = {}
-    for suite in suites_of(harness):
+    for suite in all_suites:
         for entry in _entries(suite):
             if entries.setdefault(entry.id, entry) is not entry:
                 raise HarnessError(f"two tests have the id {entry.id!r}: give their cases different values")
@@ -72,8 +62,8 @@ def catalog(
 
     declared, files = _declared_gaps(type(harness))
     for path in [*files, *more_gaps]:
-        declared += _gaps.read(path) if path.exists() or not rewriting else []
-    for test_id, gap in _gaps.assign(declared, list(entries), drop_stale=rewriting).items():
+        declared += gaps.read(path) if path.exists() or not rewriting else []
+    for test_id, gap in gaps.assign(declared, list(entries), drop_stale=rewriting).items():
         entries[test_id].gap = gap
     return list(entries.values())
 
@@ -84,11 +74,11 @@ def at_level(entries: Sequence[Entry], level: str) -> list[Entry]:
     return [entry for entry in entries if entry.quick or level == "full"]
 
 
-def _declared_gaps(cls: type[DeviceHarness]) -> tuple[list[_gaps.Gap], list[Path]]:
+def _declared_gaps(cls: type[DeviceHarness]) -> tuple[list[gaps.Gap], list[Path]]:
     if isinstance(cls.known_gaps, (str, os.PathLike)):
         owner = next(base for base in cls.__mro__ if "known_gaps" in vars(base))
         return [], [Path(source_file(owner) or ".").parent / cls.known_gaps]
-    return _gaps.from_mapping(cls.known_gaps, f"{cls.__name__}.known_gaps"), []
+    return gaps.from_mapping(cls.known_gaps, f"{cls.__name__}.known_gaps"), []
 
 
 def _entries(suite: type[Suite]) -> Iterator[Entry]:

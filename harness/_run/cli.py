@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness._errors import NEEDS_EXTRA, HarnessError
-from harness._ranks import watchdog as _watchdog
+from harness._ranks.watchdog import DEFAULT_LIMIT
 from harness._report.results import Run
 from harness._run.options import Options
 
@@ -142,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
         "--timeout",
         metavar="S",
         type=_seconds,
-        default=_watchdog.DEFAULT_LIMIT,
+        default=DEFAULT_LIMIT,
         help="for one test; default: %(default)g",
     )
     add(

@@ -24,7 +24,6 @@ from harness._run.options import Options
 
 Progress = Callable[[Run, "Result | None"], None]  # told of the run once it is known, and of each result
 
-_TEST_FILE = "from harness._run.worker import populate\n\npopulate(globals())\n"
 _UNUSED_PLUGINS = (
     *("terminal", "cacheprovider", "faulthandler", "warnings", "logging", "unittest", "doctest"),
     *("unraisableexception", "threadexception", "junitxml"),
@@ -36,7 +35,7 @@ def run(options: Options, progress: Progress) -> Run:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="harness-") as name:
         folder = Path(name)
-        (folder / "_.py").write_text(_TEST_FILE)  # a name that no -k will match
+        (folder / "_.py").touch()  # each worker fills it; no -k will match its name
         (folder / "pytest.ini").write_text("[pytest]\n")
         arguments = [
             *(f"{folder}/_.py", f"--config-file={folder}/pytest.ini", f"--rootdir={folder}", "--noconftest"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from harness._ranks import watchdog as _watchdog
+from harness._ranks.watchdog import timed_out
 
 LOST = "Fatal: "  # begins the line with which a worker gives up
 
@@ -39,7 +39,7 @@ class Evidence:
     def death(self) -> tuple[str, str]:
         """The outcome of the test that the worker did not finish, and what happened, in one line."""
         log = self.read_log()
-        if seconds := _watchdog.timed_out(log):
+        if seconds := timed_out(log):
             return "timed_out", f"no answer in {seconds:g} s"
         fatal = re.search(f"(?:Fatal Python error: |{LOST})(.*)", log)
         return "crashed", fatal[1] if fatal else "the process ended"

@@ -10,13 +10,12 @@ from collections.abc import Callable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from harness._errors import NEEDS_EXTRA, HarnessError
-from harness._ranks import pool as _processes
-from harness._run import torch_faults as _torch_faults
-from harness._vendor.device import DeviceHarness
-from harness._vendor.targets import load
+from harness._ranks.server import in_rank
+from harness._run import torch_faults
+from harness._vendor.device import DeviceHarness, load
 
 if TYPE_CHECKING:
-    from harness._run.catalog import Entry
+    from harness._testing.entry import Entry
 
 
 def instantiate_suites(
@@ -27,7 +26,7 @@ def instantiate_suites(
     Classes and tests are named as torch names its own: `TestOpsACME.test_forward_add_acme_float32`.
     `level` is "quick" or "full"; by default the variable HARNESS_LEVEL says which, or else it is "quick".
     """
-    if _processes.in_rank:  # which imports the test file only for its harness class
+    if in_rank():  # which imports the test file only for its harness class
         return
     for module in ("pytest", "expecttest", "faker"):
         if importlib.util.find_spec(module) is None:
@@ -80,7 +79,7 @@ def _run(harness: DeviceHarness, entry: Entry) -> None:
     except unittest.SkipTest as skip:
         pytest.skip(str(skip))
     except (Exception, pytest.fail.Exception) as error:
-        if reason := entry.gap.reason if entry.gap else _torch_faults.explain(entry.id, error):
+        if reason := entry.gap.reason if entry.gap else torch_faults.explain(entry.id, error):
             raise pytest.xfail.Exception(reason) from error
         raise
     if entry.gap:

@@ -10,35 +10,38 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Generator, MutableMapping
+from collections.abc import Generator, Iterable, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline, suggest
-from harness._ranks import watchdog as _watchdog
+from harness._ranks.watchdog import START_LIMIT, watchdog
 from harness._run.evidence import LOST, Evidence
 from harness._run.options import Options
 from harness._vendor.targets import load_target
 
 if TYPE_CHECKING:
-    from harness._run.catalog import Entry
+    from harness._testing.entry import Entry
 
 _PACKAGE = str(Path(__file__).parents[1])
-_worker: Worker
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    global _worker
     if given := getattr(config, "workerinput", None):
-        _worker = Worker(Options(**given["options"]), Evidence(Path(given["folder"]), given["workerid"]))
-        config.pluginmanager.register(_worker)
+        worker = Worker(Options(**given["options"]), Evidence(Path(given["folder"]), given["workerid"]))
+        config.pluginmanager.register(worker)
 
 
-def populate(scope: MutableMapping[str, Any]) -> None:
-    """Called by the one test file that a run collects."""
-    _worker.populate(scope)
+class _GeneratedModule(pytest.Module):
+    """The one test file of a run. It is empty until the worker adds its classes."""
+
+    worker: Worker
+
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        self.worker.populate(vars(self.obj))
+        return super().collect()
 
 
 class Worker:
@@ -53,9 +56,9 @@ class Worker:
         for descriptor in (1, 2):
             os.dup2(self.log, descriptor)
         faulthandler.enable(self.log)
-        _watchdog.report_to(self.log, os.open(evidence.notes, os.O_WRONLY | os.O_CREAT))
-        _watchdog.limit = options.timeout
-        _watchdog.restart(_watchdog.START_LIMIT)
+        watchdog.report_to(self.log, os.open(evidence.notes, os.O_WRONLY | os.O_CREAT))
+        watchdog.limit = options.timeout
+        watchdog.restart(START_LIMIT)
 
     def populate(self, scope: MutableMapping[str, Any]) -> None:
         options = self.options
@@ -94,6 +97,11 @@ class Worker:
             named.update(matches)
         return [entry for entry in self.entries if entry.id in named]
 
+    def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> pytest.Module:
+        module = _GeneratedModule.from_parent(parent, path=module_path)
+        module.worker = self
+        return module
+
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         try:
@@ -108,7 +116,7 @@ class Worker:
         self.evidence.manifest.write_text(json.dumps(manifest))
         gc.freeze()
         gc.enable()
-        _watchdog.cancel()
+        watchdog.cancel()
 
     def _manifest(self, items: list[pytest.Item]) -> dict[str, Any]:
         import torch
@@ -123,13 +131,13 @@ class Worker:
 
     def pytest_runtest_logstart(self) -> None:
         os.ftruncate(self.log, 0)
-        _watchdog.note(str)
-        _watchdog.restart()
+        watchdog.note(str)
+        watchdog.restart()
         if self.worked is None:
             self.worked = self._device_works()
 
     def pytest_runtest_logfinish(self) -> None:
-        _watchdog.cancel()
+        watchdog.cancel()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
@@ -162,7 +170,7 @@ class Worker:
         from harness._run.blame import likely_cause
 
         print(f"{result['details']}\nThat failed the test. Looking for its cause:", flush=True)
-        _watchdog.restart()
+        watchdog.restart()
         return result | {"outcome": "failed", "cause": _printable(likely_cause(self.harness, entry, error))}
 
     def _failure(self, error: BaseException) -> dict[str, Any]:

@@ -9,18 +9,17 @@ import unittest
 import warnings
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from harness._errors import GAP_CLOSED, Mismatch, headline
-from harness._ranks import watchdog as _watchdog
-from harness._run.catalog import Entry
+from harness._ranks.watchdog import RANKS_FACTOR, watchdog
+from harness._testing.entry import Entry
 from harness._testing.suite import Params, Suite
-from harness._vendor.device import DeviceHarness
+from harness._vendor.address import Address
+from harness._vendor.device import DeviceHarness, load
 from harness._vendor.features import backend_of
-from harness._vendor.targets import Address, load
 
 
 def execute(harness: DeviceHarness, entry: Entry) -> None:
@@ -34,7 +33,7 @@ def execute(harness: DeviceHarness, entry: Entry) -> None:
         warnings.simplefilter("ignore")  # the suites use deprecated forms on purpose
         if entry.ranks:
             suite.require("distributed")
-            _watchdog.allow(_watchdog.RANKS_FACTOR)
+            watchdog.allow(RANKS_FACTOR)
             _require_devices(harness, entry.ranks)
             job = Job(harness, entry.suite, entry.method, entry.params, seed)
             harness.spawn(_in_group, (job,), entry.ranks)
@@ -50,16 +49,18 @@ class Job:
     ) -> None:
         self.harness, self.suite, self.method, self.params, self.seed = harness, suite, method, params, seed
 
-    def __reduce__(self) -> tuple[Callable[..., Job], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Job], tuple[object, ...]]:
         addresses = Address.of(type(self.harness)), Address.of(self.suite)
         return _find_job, (*addresses, self.method, self.params, self.seed)
 
 
-def _find_job(harness: Address, suite: Address, *rest: Any) -> Job:
-    return Job(load(harness.find()), suite.find(), *rest)
+def _find_job(
+    harness: Address[DeviceHarness], suite: Address[Suite], method: str, params: Params, seed: int
+) -> Job:
+    return Job(load(harness.find()), suite.find(), method, params, seed)
 
 
-def run_apart(suite: Suite, method: str, size: int = 1, **params: Any) -> None:
+def run_apart(suite: Suite, method: str, size: int = 1, **params: object) -> None:
     """Call a method of `suite` on ranks that have no process group, to keep what it does from this one."""
     suite.harness.spawn(_alone, (Job(suite.harness, type(suite), method, params),), size)
 

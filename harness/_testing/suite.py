@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 import unittest
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +13,7 @@ import torch
 from harness._errors import HarnessError, Mismatch
 from harness._testing.compare import check_metadata, check_values
 from harness._vendor.device import DeviceHarness
+from harness._vendor.named_suite import NamedSuite
 from harness._vendor.support import support_of
 from harness._vendor.tolerances import EXACT
 
@@ -21,7 +21,7 @@ _F = TypeVar("_F", bound=Callable[..., None])
 Params = Mapping[str, Any]
 
 
-class Suite:
+class Suite(NamedSuite):
     """Tests of one subject. Each `test_*` method becomes a test of the device, on a fresh instance.
 
     class Quirks(harness.Suite):
@@ -30,17 +30,8 @@ class Suite:
             self.assert_close(torch.ones(3, dtype=dtype, device=self.device), [1, 1, 1])
     """
 
-    #: The first part of its tests' ids. By default, its class's name in snake case, or its parent's name.
-    name: ClassVar[str] = ""
-    #: The features that all its tests need.
-    requires: ClassVar[tuple[str, ...]] = ()
-
     # Whether a failed test may be run again, with each kernel checked against CPU, to find the culprit.
     _replayable: ClassVar[bool] = False
-
-    def __init_subclass__(cls) -> None:
-        if not cls.name and not cls.__name__.startswith("_"):
-            cls.name = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", cls.__name__).lower()
 
     def __init__(self, harness: DeviceHarness) -> None:
         self.harness = harness

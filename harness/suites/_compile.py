@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness._ranks import watchdog as _watchdog
+from harness._ranks.watchdog import watchdog
 from harness._testing.suite import Suite, cases
 
 _BACKENDS = ("eager", "aot_eager")
@@ -30,7 +30,7 @@ class Compile(Suite):
 
     def _compiled_like_cpu(self, program: Callable[..., Any], **options: Any) -> None:
         """`program` takes the device, and a function to pass its code through."""
-        _watchdog.allow(_PATIENCE)
+        watchdog.allow(_PATIENCE)
         torch.compiler.reset()
         wrappers = iter([lambda fn: fn, lambda fn: torch.compile(fn, fullgraph=True, **options)])
         self._like_cpu(lambda device: program(device, next(wrappers)), slack=10)
@@ -81,7 +81,7 @@ class Compile(Suite):
 
     @cases(quick=False)
     def test_export(self) -> None:
-        _watchdog.allow(_PATIENCE)
+        watchdog.allow(_PATIENCE)
         model, inputs = _model(), torch.randn(4, 5)
         expected = model(inputs)
         exported = torch.export.export(model.to(self.device), (inputs.to(self.device),))

@@ -21,7 +21,7 @@ from torch import nn
 
 from harness._inputs.layouts import LAYOUTS
 from harness._inputs.operands import CPU, awkward, random_values
-from harness._ranks import watchdog as _watchdog
+from harness._ranks.watchdog import watchdog
 from harness._testing.suite import Suite, cases, expect
 from harness.suites._dtypes import ALL
 
@@ -178,7 +178,7 @@ class Serialization(Suite):
         expect(set(locations) <= {str(self.device), "cpu"} and locations, f"the file says {locations}")
 
     def test_opens_on_a_machine_without_the_device(self) -> None:
-        _watchdog.allow(4)
+        watchdog.allow(4)
         values = torch.arange(6.0).view(2, 3)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "checkpoint.pt")

@@ -11,7 +11,7 @@ from fakeaccel._ops.fallback import Kernel
 from harness._run.blame import likely_cause
 from harness._run.catalog import catalog
 from harness._testing.execute import execute
-from harness._vendor.targets import load
+from harness._vendor.device import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 

@@ -1,0 +1,75 @@
+"""What the process of a rank runs: it answers its parent's calls until the pipe closes."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+import unittest
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from harness._errors import headline
+from harness._ranks.watchdog import START_LIMIT, watchdog
+
+PROCESS_NAME = "harness-rank"
+
+
+def in_rank() -> bool:
+    """Whether this process is a rank of a pool."""
+    return multiprocessing.current_process().name == PROCESS_NAME
+
+
+def serve(pipe: Connection, prepare: Callable[[], None], log_path: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(log_path,), daemon=True).start()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    faulthandler.enable(log)
+    watchdog.report_to(log)
+
+    with watchdog.watching(START_LIMIT):
+        _answer(pipe, prepare)
+    with contextlib.suppress(EOFError):
+        while True:
+            index, environment, watchdog.limit, call = pipe.recv()
+            os.environ.update({key: str(value) for key, value in environment.items()})
+            with watchdog.watching():
+                _answer(pipe, _invoke, index, call)
+
+
+def _invoke(rank: int, call: bytes) -> object:
+    fn, args = pickle.loads(call)
+    return fn(rank, *args)
+
+
+def _answer(pipe: Connection, fn: Callable[..., object], *args: object) -> None:
+    try:
+        pipe.send((fn(*args), None, ""))
+    except BaseException as error:
+        pipe.send((None, _picklable(error), traceback.format_exc()))
+
+
+def _picklable(error: BaseException) -> BaseException:
+    """`error`, or a stand-in if it would not survive the pipe or would end the parent."""
+    if type(error).__name__ == "Skipped":  # pytest's
+        return unittest.SkipTest(str(error))
+    with contextlib.suppress(Exception):
+        if isinstance(copy := pickle.loads(pickle.dumps(error)), Exception):
+            return copy
+    return RuntimeError(headline(error))
+
+
+def _exit_with_parent(log_path: str) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    Path(log_path).unlink(missing_ok=True)
+    os._exit(1)
