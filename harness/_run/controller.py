@@ -19,8 +19,8 @@ from xdist.scheduler import LoadScheduling  # type: ignore[import-untyped]
 
 from harness._errors import HarnessError
 from harness._report.results import Result, Run
-from harness._run.evidence import Evidence
 from harness._run.options import Options
+from harness._run.worker_files import Evidence
 
 Progress = Callable[[Run, "Result | None"], None]  # told of the run once it is known, and of each result
 

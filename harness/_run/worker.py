@@ -18,8 +18,8 @@ import pytest
 
 from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline, suggest
 from harness._ranks.watchdog import START_LIMIT, watchdog
-from harness._run.evidence import LOST, Evidence
 from harness._run.options import Options
+from harness._run.worker_files import LOST, Evidence
 from harness._vendor.targets import load_target
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ class Worker:
                 "cause": f"{entry.suite.name}: a rank {outcome.replace('_', ' ')}",
             }
 
-        from harness._run.blame import likely_cause
+        from harness._run.causes import likely_cause
 
         print(f"{result['details']}\nThat failed the test. Looking for its cause:", flush=True)
         watchdog.restart()

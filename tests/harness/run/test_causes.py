@@ -8,8 +8,8 @@ import torch
 from fakeaccel._integrations.harness import Fake
 from fakeaccel._ops import copies
 from fakeaccel._ops.fallback import Kernel
-from harness._run.blame import likely_cause
 from harness._run.catalog import catalog
+from harness._run.causes import likely_cause
 from harness._testing.execute import execute
 from harness._vendor.device import load
 
