@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["DeviceHarness", "HarnessError", "Suite", "cases", "instantiate_suites", "on_ranks"]
 
-# Names load on first use, so that the process which oversees a run never pays for importing torch.
+# Names load on first use, so that the controller of a run never imports torch.
 _HOMES = {
     "DeviceHarness": "_vendor.device",
     "HarnessError": "_errors",

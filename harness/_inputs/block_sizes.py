@@ -104,7 +104,7 @@ def sized_samples(
                 yield Case.of(recipe(makers[0], n), form=form)
 
 
-def spiked_samples(dtype: torch.dtype, sizes: Sequence[int], *, whole: bool, along: bool) -> Iterator[Case]:
+def outlier_samples(dtype: torch.dtype, sizes: Sequence[int], *, whole: bool, along: bool) -> Iterator[Case]:
     """For reductions. Random values would let a dropped element go unnoticed: here one decides the result."""
     sign = -1 if dtype.is_signed else 1
     for n in filter(None, sizes):

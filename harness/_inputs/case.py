@@ -71,12 +71,12 @@ class Case:
         args, kwargs = map_leaves(abstract, (tuple(args), dict(kwargs or {})))
         return cls(args, kwargs, tuple(operands), **fields)
 
-    def but(self, **changes: Any) -> Case:
+    def replace(self, **changes: Any) -> Case:
         return dataclasses.replace(self, **changes)
 
     def with_operands(self, changed: Mapping[int, Operand], form: str, **changes: Any) -> Case:
         operands = tuple(changed.get(index, operand) for index, operand in enumerate(self.operands))
-        return self.but(operands=operands, form=form, **changes)
+        return self.replace(operands=operands, form=form, **changes)
 
     def bind(self, tensors: Sequence[Any], device: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def concrete(leaf: Any) -> Any:
@@ -93,5 +93,8 @@ class Case:
         arguments = [*map(repr, self.args), *(f"{key}={arg!r}" for key, arg in self.kwargs.items())]
         lines = [f"{name}({', '.join(arguments)[:_MAX_ARGUMENTS]})"]
         for index, operand in enumerate(self.operands):
-            lines.append(f"  t{index}: {operand.summary}" + (f" = {show(operand.seen())}" if values else ""))
+            lines.append(
+                f"  t{index}: {operand.summary}"
+                + (f" = {show(operand.effective_values())}" if values else "")
+            )
         return "\n".join(lines)

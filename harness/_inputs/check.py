@@ -1,4 +1,4 @@
-"""Holding a subject to CPU on each of its cases."""
+"""Comparing a subject with CPU on each of its cases."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class FailedCase(Mismatch):
         return f"{super().__str__()}\nsmallest failing input ({self.form}): {self.call}"
 
 
-class _Dropped(Exception):
+class _CaseSkipped(Exception):
     """The case says nothing about the device."""
 
 
@@ -44,10 +44,10 @@ def check_cases(suite: Suite, subject: Subject, cases: Iterable[Case], *, backwa
     for case in sorted(cases, key=lambda case: case.size):
         watchdog.note(functools.partial(case.describe, subject.name, values=False))
         try:
-            _Trial(suite, subject, case, backward).run()
+            _CaseCheck(suite, subject, case, backward).run()
             checked += 1
-        except _Dropped as dropped:
-            reason = str(dropped)
+        except _CaseSkipped as skipped:
+            reason = str(skipped)
         except Exception as error:
             symptom, detail = (
                 (error.symptom, error.detail) if isinstance(error, Mismatch) else (headline(error), "")
@@ -59,7 +59,7 @@ def check_cases(suite: Suite, subject: Subject, cases: Iterable[Case], *, backwa
         raise unittest.SkipTest(reason)
 
 
-class _Trial:
+class _CaseCheck:
     def __init__(self, suite: Suite, subject: Subject, case: Case, backward: bool) -> None:
         self.suite, self.subject, self.case, self.backward = suite, subject, case, backward
         self.written: list[int] = []
@@ -71,7 +71,7 @@ class _Trial:
         try:
             expected = self._observe(case, CPU)
         except Exception as error:
-            raise _Dropped(f"CPU refuses it ({headline(error)})") from None
+            raise _CaseSkipped(f"CPU refuses it ({headline(error)})") from None
         self._require(expected.outputs)
         random = not torch.equal(state, torch.get_rng_state())
         # A draw may leave its target as it was, by chance.
@@ -84,14 +84,14 @@ class _Trial:
         try:
             self._compare(expected, random)
         except Exception:
-            if not self._sound(expected, random):
-                raise _Dropped("CPU mishandles it") from None
+            if not self._cpu_is_reliable(expected, random):
+                raise _CaseSkipped("CPU mishandles it") from None
             raise
 
-    def _sound(self, expected: Observation, random: bool) -> bool:
+    def _cpu_is_reliable(self, expected: Observation, random: bool) -> bool:
         """Whether CPU is right about this case. Some of its kernels mistake an awkward layout too."""
         case = self.case
-        if any(case.operands[index].repeats for index in self.written):
+        if any(case.operands[index].is_expanded for index in self.written):
             return False
         try:
             self._check_memory(expected)
@@ -135,10 +135,10 @@ class _Trial:
         for item in (item for group in groups for item in group):
             sparse = isinstance(item, torch.Tensor) and item.layout is not torch.strided
             if sparse and (reason := support.why_not("sparse" if item.is_sparse else "sparse_compressed")):
-                raise _Dropped(reason)
+                raise _CaseSkipped(reason)
             dtype = item.dtype if isinstance(item, torch.Tensor) else item
-            if isinstance(dtype, torch.dtype) and not support.holds(dtype):
-                raise _Dropped(support.why_not(dtype))
+            if isinstance(dtype, torch.dtype) and not support.may_use(dtype):
+                raise _CaseSkipped(support.why_not(dtype))
 
     def _name(self, index: int) -> str:
         if self.backward:
@@ -193,7 +193,7 @@ class _Trial:
         """The outputs, and after them the operands that were written along the way."""
         outputs = seen.outputs
         if self.subject.canonical and not self.backward:
-            before = [operand.seen() for operand in case.operands]
+            before = [operand.effective_values() for operand in case.operands]
             outputs = self.subject.canonical(*case.bind(before, CPU), outputs)
         memories = [(case.operands[i], seen.memories[i]) for i in self.written if i not in case.targets]
         return [*outputs, *(operand.view(memory) for operand, memory in memories if memory is not None)]
@@ -203,7 +203,7 @@ class _Trial:
         for index, (got, wanted) in enumerate(results):
             name = self._name(index) if index < len(actual.outputs) else "an operand that the op updates"
             if isinstance(wanted, torch.Tensor):
-                excuse = functools.partial(self._excuse, index, got, wanted)
+                excuse = functools.partial(self._unexplained, index, got, wanted)
                 check_values(got, wanted, self._tolerance(wanted.dtype), name, excuse)
             elif got != wanted and not (got != got and wanted != wanted):
                 raise Mismatch("wrong values", f"{name} is {got!r}, and should be {wanted!r}")
@@ -219,7 +219,7 @@ class _Trial:
                 tolerance = tolerance.or_looser(tolerances.of(source, subject.name))
         return tolerance.or_looser(subject.floor if dtype.itemsize > 1 else EXACT)
 
-    def _excuse(
+    def _unexplained(
         self, index: int, got: torch.Tensor, wanted: torch.Tensor, wrong: torch.Tensor
     ) -> torch.Tensor:
         if self.case.finite_only:

@@ -22,7 +22,7 @@ Form = Callable[[Subject, Case], Iterator[Case]]
 _T = TypeVar("_T")
 
 _MAX_ELEMENTS = 20_000  # of a resized case
-_MAX_SINGLED_OUT = 4
+_MAX_CHANGED_ALONE = 4
 _SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0)
 _LARGE = {
     torch.int64: (2**24 + 1, 2**31 + 3, 2**32 + 1, 2**53 + 1, 2**53 + 2),
@@ -38,7 +38,7 @@ def shuffled(items: Sequence[_T]) -> list[_T]:
 
 def _each_and_all(case: Case, form: str, changed: dict[int, Operand], **fields: Any) -> Iterator[Case]:
     """A kernel may look at one operand to choose its path for all, so each is also changed alone."""
-    choices = [{index: changed[index]} for index in shuffled(list(changed))[:_MAX_SINGLED_OUT]]
+    choices = [{index: changed[index]} for index in shuffled(list(changed))[:_MAX_CHANGED_ALONE]]
     for choice in [changed, *choices] if len(changed) > 1 else choices:
         yield case.with_operands(choice, form, **fields)
 
@@ -61,7 +61,7 @@ def _laid_out(name: str, layout_of: Callable[[Shape], Layout | None]) -> Form:
         if name in EXPANDED:  # this repeats values, and what is expanded cannot be written
             operands = {i: operand for i, operand in _data(subject, case).items() if i not in case.targets}
         changed = {
-            index: operand.laid(layout)
+            index: operand.with_layout(layout)
             for index, operand in operands.items()
             if operand.dense and operand.values.numel() and (layout := layout_of(operand.values.shape))
         }
@@ -78,7 +78,7 @@ def _lazy(bit: str, applies: Callable[[torch.Tensor], bool]) -> Form:
                 # BLAS takes a conjugate only together with a transpose, so that is a path of its own.
                 shape = operand.values.shape
                 layout = (random.random() < 0.5 and WRITABLE["transposed"](shape)) or contiguous(shape)
-                changed[index] = operand.laid(layout._replace(conj=bit == "conj", neg=bit == "neg"))
+                changed[index] = operand.with_layout(layout._replace(conj=bit == "conj", neg=bit == "neg"))
         return _each_and_all(case, f"{bit}_view", changed)
 
     return form
@@ -108,7 +108,7 @@ def _resized(name: str, *sizes: int) -> Form:
             if sum(map(math.prod, shapes)) > _MAX_ELEMENTS or (subject.unique_indices and new):
                 continue
             changed = {
-                index: operand.holding(_resampled(operand.values, shape))
+                index: operand.with_values(_resampled(operand.values, shape))
                 for index, (operand, shape) in enumerate(zip(case.operands, shapes, strict=True))
                 if old in operand.values.shape
             }
@@ -134,21 +134,21 @@ def _odd_unit_stride(subject: Subject, case: Case) -> Iterator[Case]:
 
 def _zero_dim(subject: Subject, case: Case) -> Iterator[Case]:
     changed = {
-        index: operand.holding(operand.values[(-1,) * operand.values.dim()]).laid(Layout((), 3))
+        index: operand.with_values(operand.values[(-1,) * operand.values.dim()]).with_layout(Layout((), 3))
         for index, operand in _data(subject, case).items()
         if operand.values.dim()
     }
     return _each_and_all(case, "zero_dim", changed)
 
 
-def _sprinkled(operand: Operand, pool: Sequence[complex], share: float) -> Operand:
+def _with_some_replaced(operand: Operand, pool: Sequence[complex], share: float) -> Operand:
     """Some elements, one at the least, are replaced with values from the pool."""
     values = operand.values
     wide = torch.complex128 if values.is_complex() else torch.float64 if values.is_floating_point() else None
     flat = values.to(wide or torch.int64, copy=True).flatten()
     where = torch.randperm(len(flat))[: math.ceil(len(flat) * share)]
     flat[where] = torch.tensor(shuffled(pool), dtype=flat.dtype)[torch.arange(len(where)) % len(pool)]
-    return operand.holding(flat.view(values.shape).to(values.dtype))
+    return operand.with_values(flat.view(values.shape).to(values.dtype))
 
 
 def _special_values(subject: Subject, case: Case) -> Iterator[Case]:
@@ -159,7 +159,7 @@ def _special_values(subject: Subject, case: Case) -> Iterator[Case]:
     # In a reduction a NaN would hide all the rest, so each value also appears by itself.
     recipes = [((math.nan,), 0.02), ((math.inf,), 0.02), ((-math.inf,), 0.02), ((-math.inf,), 1.0)]
     for pool, share in [(_SPECIAL, 0.7)] + ([] if finite_only else shuffled(recipes)):
-        changed = {index: _sprinkled(operand, pool, share) for index, operand in data.items()}
+        changed = {index: _with_some_replaced(operand, pool, share) for index, operand in data.items()}
         variants = _each_and_all(case, "special_values", changed, finite_only=finite_only)
         yield from variants if pool is _SPECIAL else shuffled(list(variants))[:1]
 
@@ -173,7 +173,7 @@ def _ties(subject: Subject, case: Case) -> Iterator[Case]:
     if subject.dtype.is_floating_point and subject.hand_written:
         pools = [(0, 1, -1, 2), (0.5, 1.5, 2.5, -0.5, -2.5)]
     for pool in pools if data else ():
-        changed = {index: _sprinkled(operand, pool, 1.0) for index, operand in data.items()}
+        changed = {index: _with_some_replaced(operand, pool, 1.0) for index, operand in data.items()}
         # Zeros divide, and what comes of that is a matter of special values.
         yield case.with_operands(changed, "equal_elements", finite_only=not subject.portable_nan)
 
@@ -187,7 +187,7 @@ def _large_integers(subject: Subject, case: Case) -> Iterator[Case]:
         data = {index: operand for index, operand in data.items() if index == 0}
     large = _LARGE[subject.dtype]
     for pool in ([*large, *(-value for value in large)], large[-2:]):
-        changed = {index: _sprinkled(operand, pool, 0.8) for index, operand in data.items()}
+        changed = {index: _with_some_replaced(operand, pool, 0.8) for index, operand in data.items()}
         yield from _each_and_all(case, "large_integers", changed)
 
 
@@ -197,7 +197,7 @@ def _extreme_floats(subject: Subject, case: Case) -> Iterator[Case]:
         values = data[0].values
         narrow = subject.dtype.itemsize < 4  # then whether a sum overflows depends on where it is kept
         for changed in [values * 32, *shuffled([values / 1024, values + (64 if narrow else 4096)])]:
-            yield case.with_operands({0: data[0].holding(changed)}, "extreme_values", finite_only=narrow)
+            yield case.with_operands({0: data[0].with_values(changed)}, "extreme_values", finite_only=narrow)
 
 
 def _mixed_dtypes(subject: Subject, case: Case) -> Iterator[Case]:
@@ -208,7 +208,7 @@ def _mixed_dtypes(subject: Subject, case: Case) -> Iterator[Case]:
         index = random.choice([index for index in data if index not in case.targets])
         values = data[index].values
         values = (values.real if values.is_complex() else values).double().nan_to_num(0, 0, 0).clamp(-99, 99)
-        yield case.with_operands({index: data[index].holding(values.to(dtype))}, "mixed_dtypes")
+        yield case.with_operands({index: data[index].with_values(values.to(dtype))}, "mixed_dtypes")
 
 
 def _scalars(subject: Subject, case: Case) -> Iterator[Case]:
@@ -222,7 +222,7 @@ def _scalars(subject: Subject, case: Case) -> Iterator[Case]:
     for number, kind in shuffled([*choices, (3, "cpu_first"), (2.5, "cpu_first")]):
         if kind == "number":
             args = map_leaves(lambda leaf, number=number: number if leaf == Slot(1) else leaf, case.args)  # type: ignore[misc]
-            yield case.but(args=args, form="python_scalar")
+            yield case.replace(args=args, form="python_scalar")
             continue
         values = torch.tensor(number, dtype=torch.float64 if number == 0.1 else None)
         scalar = Operand(values, Layout((), 3), on_host=kind != "device")
@@ -235,7 +235,7 @@ def _scalars(subject: Subject, case: Case) -> Iterator[Case]:
 def _same_operand(subject: Subject, case: Case) -> Iterator[Case]:
     """`x * x`, and `x.mul_(x)`, which reads what it writes."""
     if subject.takes_scalars and case.args[:2] == (Slot(0), Slot(1)):
-        yield case.but(args=(Slot(0), Slot(0), *case.args[2:]), form="same_operand")
+        yield case.replace(args=(Slot(0), Slot(0), *case.args[2:]), form="same_operand")
 
 
 LAYOUT_FORMS: dict[str, Form] = {

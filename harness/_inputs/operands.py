@@ -1,4 +1,4 @@
-"""Tensors that are built on the device as they are meant to lie, between bytes that must not change."""
+"""Tensors that are built on the device in a given layout, between guard values that must not change."""
 
 from __future__ import annotations
 
@@ -48,10 +48,10 @@ class Operand:
         layout = Layout(tensor.stride(), int(tensor.storage_offset())) if dense else None
         return cls(tensor.detach(), layout, requires_grad=tensor.requires_grad)
 
-    def laid(self, layout: Layout) -> Operand:
+    def with_layout(self, layout: Layout) -> Operand:
         return Operand(self.values, layout, requires_grad=self.requires_grad, on_host=self.on_host)
 
-    def holding(self, values: torch.Tensor) -> Operand:
+    def with_values(self, values: torch.Tensor) -> Operand:
         """A contiguous operand with other values, in the same role."""
         differentiable = values.is_floating_point() or values.is_complex()
         return Operand(values, requires_grad=self.requires_grad and differentiable, on_host=self.on_host)
@@ -77,12 +77,12 @@ class Operand:
         tensor = tensor.conj() if conj else tensor
         return torch._neg_view(tensor) if neg else tensor
 
-    def seen(self) -> torch.Tensor:
+    def effective_values(self) -> torch.Tensor:
         """The values that an op sees, which an expanded layout makes differ from `values`."""
         return self.view(self.memory) if self.dense else self.values.to_dense()
 
     @property
-    def repeats(self) -> bool:
+    def is_expanded(self) -> bool:
         return any(
             size > 1 and not step for size, step in zip(self.values.shape, self.layout.strides, strict=True)
         )

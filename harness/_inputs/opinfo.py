@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from harness._inputs import op_facts
-from harness._inputs.block_sizes import ALL_SIZES, KEY_SIZES, Make, sized_samples, spiked_samples
+from harness._inputs.block_sizes import ALL_SIZES, KEY_SIZES, Make, outlier_samples, sized_samples
 from harness._inputs.case import DEVICE, Case
 from harness._inputs.operands import Operand
 from harness._inputs.subject import Subject
@@ -75,12 +75,12 @@ def samples_of(name: str, dtype: torch.dtype, requires_grad: bool, limit: int = 
             (sample.input, *sample.args), sample.kwargs, differentiable_part=sample.output_process_fn_grad
         )
         if not case.operands and (op.is_factory_function or "dtype" in case.kwargs):
-            case = case.but(kwargs={**case.kwargs, "device": DEVICE})
+            case = case.replace(kwargs={**case.kwargs, "device": DEVICE})
         if (index := op_facts.ON_HOST.get(name, len(case.operands))) < len(case.operands):
             case = case.with_operands({index: Operand(case.operands[index].values, on_host=True)}, case.form)
         if name == "byte" and (dtype.is_floating_point or dtype.is_complex):  # negative floats are undefined
             case = case.with_operands(
-                {0: case.operands[0].holding(sample.input.detach().abs().to(dtype))}, "plain"
+                {0: case.operands[0].with_values(sample.input.detach().abs().to(dtype))}, "plain"
             )
         if case.size <= _MAX_ELEMENTS and not repeats_an_index(
             name, (sample.input, *sample.args), sample.kwargs
@@ -95,7 +95,7 @@ def block_samples(name: str, dtype: torch.dtype, requires_grad: bool, thorough: 
     yield from sized_samples(name, makers, sizes, _fixed_kwargs(op, dtype) if _elementwise(op) else None)
     extremum = name.startswith(("max.reduction", "min.reduction"))
     if not requires_grad and (extremum or name == "aminmax" or isinstance(op, _core.ReductionOpInfo)):
-        yield from spiked_samples(
+        yield from outlier_samples(
             dtype, sizes, whole=not name.endswith("with_dim"), along=not name.endswith("no_dim")
         )
 

@@ -50,11 +50,11 @@ def with_outs(subject: Subject, cases: Iterable[Case]) -> Iterator[Case]:
         )
         label = f"{case.form}, out {form}" if case.form != "plain" else f"out {form}"
         if form == "input":
-            yield case.but(kwargs={**case.kwargs, "out": Slot(0)}, targets=(0,), form=label)
+            yield case.replace(kwargs={**case.kwargs, "out": Slot(0)}, targets=(0,), form=label)
             continue
         targets = tuple(range(len(case.operands), len(case.operands) + len(results)))
         slots = tuple(map(Slot, targets))
-        yield case.but(
+        yield case.replace(
             operands=(*case.operands, *(_out(each, form) for each in results)),
             kwargs={**case.kwargs, "out": slots[0] if isinstance(result, torch.Tensor) else slots},
             targets=targets,

@@ -11,7 +11,7 @@ from harness._inputs.case import Case
 from harness._inputs.forms import LAYOUT_FORMS, VALUE_FORMS, Form, shuffled
 from harness._inputs.subject import Subject
 
-_MAX_DONORS = 16  # samples from which the awkward forms are made
+_MAX_BASES = 16  # samples from which the awkward forms are made
 
 
 class Depth(NamedTuple):
@@ -32,15 +32,15 @@ def plan(
 ) -> list[Case]:
     samples = shuffled(samples)
     # A sample with a single element cannot show a wrong stride, so such come last.
-    donors = sorted(samples, key=lambda case: not (case.operands and case.operands[0].values.numel() > 3))
-    del donors[_MAX_DONORS:]
+    bases = sorted(samples, key=lambda case: not (case.operands and case.operands[0].values.numel() > 3))
+    del bases[_MAX_BASES:]
     forms = LAYOUT_FORMS | VALUE_FORMS
     names = shuffled([name for name in forms if name not in without and name not in subject.avoids])
 
     cases, tried = list(samples[: depth.samples]), 0
     for name in sorted(names, key=lambda name: name not in depth.first):
         count = depth.layout_variants if name in LAYOUT_FORMS else depth.value_variants
-        variants = list(itertools.islice(_variants(subject, donors, forms[name]), count))
+        variants = list(itertools.islice(_variants(subject, bases, forms[name]), count))
         cases += variants
         tried += bool(variants)
         if tried == depth.forms:
@@ -48,7 +48,7 @@ def plan(
     return cases
 
 
-def _variants(subject: Subject, donors: Sequence[Case], form: Form) -> Iterator[Case]:
-    start = random.randrange(len(donors) // 2 + 1)
-    for case in (*donors[start:], *donors[:start]):
+def _variants(subject: Subject, bases: Sequence[Case], form: Form) -> Iterator[Case]:
+    start = random.randrange(len(bases) // 2 + 1)
+    for case in (*bases[start:], *bases[:start]):
         yield from form(subject, case)

@@ -32,7 +32,7 @@ def unexplained(
     expected: torch.Tensor,
     tolerance: Tolerance,
 ) -> torch.Tensor:
-    """A mask of the elements of `actual` that no second opinion supports."""
+    """A mask of the elements of `actual` that neither rounding nor another of CPU's kernels explains."""
     wrong = far_apart(actual, expected, tolerance)
 
     # CPU's own kernels take other paths for other layouts, and those do not always agree.
@@ -42,7 +42,7 @@ def unexplained(
         return wrong
 
     # The device may be nearer to the truth than CPU is, or as far from it on the other side.
-    wide = case.but(args=map_leaves(_wider, case.args), kwargs=map_leaves(_wider, case.kwargs))
+    wide = case.replace(args=map_leaves(_wider, case.args), kwargs=map_leaves(_wider, case.kwargs))
     if (truth := rerun(densified(wide, widen))) is None:
         return wrong
     truth = widen(truth)
@@ -63,13 +63,13 @@ def _sensitivity(subject: Subject, case: Case, wide: Case, rerun: Rerun, truth: 
     step, margin = (eps, 3) if eps > 1e-4 else (16 * eps, 8)
     spread = torch.zeros(truth.shape, dtype=torch.float64)
     for trial, (base, widened) in itertools.product(range(1, _TRIALS + 1), [(wide, True), (case, False)]):
-        nudge = functools.partial(_nudged, step=step, trial=trial, widened=widened)
-        if (moved := rerun(densified(base, nudge))) is not None:
+        perturb = functools.partial(_perturbed, step=step, trial=trial, widened=widened)
+        if (moved := rerun(densified(base, perturb))) is not None:
             spread = spread.maximum(_distance(widen(moved), truth))
     return margin * (spread + spread.median())
 
 
-def _nudged(values: torch.Tensor, step: float, trial: int, widened: bool) -> torch.Tensor:
+def _perturbed(values: torch.Tensor, step: float, trial: int, widened: bool) -> torch.Tensor:
     # A function of the value, so that equal elements stay equal and symmetric matrices symmetric.
     wide = widen(values)
     moved = wide * (1 + step * torch.sin(wide.abs() * 7919.0 * trial).nan_to_num(0))
@@ -86,10 +86,10 @@ def densified(case: Case, change: Callable[[torch.Tensor], torch.Tensor] = torch
     def convert(operand: Operand) -> Operand:
         if not (operand.dense and operand.guarded):
             return operand
-        values = operand.seen()
-        return operand.holding(change(values) if _inexact(values.dtype) else values)
+        values = operand.effective_values()
+        return operand.with_values(change(values) if _inexact(values.dtype) else values)
 
-    return case.but(operands=tuple(map(convert, case.operands)))
+    return case.replace(operands=tuple(map(convert, case.operands)))
 
 
 def _inexact(dtype: torch.dtype) -> bool:

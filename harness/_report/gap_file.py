@@ -17,7 +17,7 @@ def to_gaps(run: Run) -> str:
     earlier = {result.id: [result.gap, result.gap_reason] for result in run.results if result.gap}
     reasons = {}
     for test_id, (pattern, reason) in (earlier | run.gaps_elsewhere).items():
-        if test_id not in closed:  # a pattern that now matches too much gives way to its remaining tests
+        if test_id not in closed:  # a pattern that now matches too much is replaced by its remaining ids
             reasons[test_id if pattern in closed.values() else pattern] = reason
     for result in run.results:
         if result.outcome in FAILURES and result.id not in closed:

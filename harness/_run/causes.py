@@ -29,7 +29,7 @@ _UNSPECIFIED = re.compile(
 
 
 def likely_cause(harness: DeviceHarness, entry: Entry, error: BaseException) -> str:
-    """Words that every failure with the same cause shares."""
+    """A description that is the same for every failure with this cause."""
     if isinstance(error, Mismatch) and error.symptom == GAP_CLOSED:
         return "known gaps that now pass"
     for dtype in (torch.float32, entry.params.get("dtype")):
@@ -53,7 +53,7 @@ def likely_cause(harness: DeviceHarness, entry: Entry, error: BaseException) -> 
 
 @functools.cache
 def _broken_transfer(harness: DeviceHarness, dtype: torch.dtype) -> str | None:
-    """Every test moves plain tensors there and back."""
+    """What is wrong with plain copies to the device and back, which every test depends on."""
     what = "plain tensors" if dtype is torch.float32 else f"{dtype_name(dtype)} tensors"
     try:
         for size in (1, 33, 120, 1025):
@@ -66,10 +66,10 @@ def _broken_transfer(harness: DeviceHarness, dtype: torch.dtype) -> str | None:
 
 
 def _first_wrong_kernel(harness: DeviceHarness, replay: Callable[[], object]) -> str | None:
-    witness = _Witness(harness)
-    with contextlib.suppress(Exception), witness:
+    checker = _KernelChecker(harness)
+    with contextlib.suppress(Exception), checker:
         replay()
-    return witness.verdict
+    return checker.cause
 
 
 def _comparable(func: Any, name: str, call: Any) -> bool:
@@ -81,32 +81,32 @@ def _comparable(func: Any, name: str, call: Any) -> bool:
     )
 
 
-class _Witness(TorchDispatchMode):
+class _KernelChecker(TorchDispatchMode):
     """Runs each of the device's kernels on CPU as well, and remembers the first that disagrees."""
 
     def __init__(self, harness: DeviceHarness) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device = harness.device
         self.tolerances = support_of(harness).tolerances
-        self.verdict: str | None = None
+        self.cause: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, name = (tuple(args), kwargs or {}), func.overloadpacket.__name__.rstrip("_")
-        if self.verdict or not any(map(self._on_device, leaves(call))) or not _comparable(func, name, call):
+        if self.cause or not any(map(self._on_device, leaves(call))) or not _comparable(func, name, call):
             return func(*call[0], **call[1])
         try:
-            twin_args, twin_kwargs = map_leaves(self._twin, call)
-            expected = func(*twin_args, **twin_kwargs)
+            cpu_args, cpu_kwargs = map_leaves(self._on_cpu, call)
+            expected = func(*cpu_args, **cpu_kwargs)
         except Exception:
             return func(*call[0], **call[1])
         actual = func(*call[0], **call[1])
         if actual is None:  # an op on a list of tensors, in place
-            actual_first, expected_first = leaves(call[0][0]), leaves(twin_args[0])
+            actual_first, expected_first = leaves(call[0][0]), leaves(cpu_args[0])
         else:  # the outputs after the first may be any of several right ones
             actual_first, expected_first = leaves(actual)[:1], leaves(expected)[:1]
         if any(map(self._differ, actual_first, expected_first)):
             copies = name in _COPIES or not all(map(self._copies_well, leaves((call, actual))))
-            self.verdict = (
+            self.cause = (
                 "copy: wrong for some layouts or dtypes" if copies else f"kernel aten::{name} is wrong"
             )
         return actual
@@ -115,8 +115,8 @@ class _Witness(TorchDispatchMode):
         place = leaf.device if isinstance(leaf, torch.Tensor) else leaf
         return isinstance(place, torch.device) and place.type == self.device.type
 
-    def _twin(self, leaf: Any) -> Any:
-        """The same on CPU. Only whole storages are copied, since it may be other copies that are broken."""
+    def _on_cpu(self, leaf: Any) -> Any:
+        """A CPU copy of an argument. Only whole storages are copied, as other copies may be broken."""
         if not isinstance(leaf, torch.Tensor):
             return CPU if self._on_device(leaf) else leaf
         if leaf.layout is not torch.strided or not leaf.numel():
@@ -129,17 +129,17 @@ class _Witness(TorchDispatchMode):
             return False
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return True
-        return bool(far_apart(self._twin(actual), expected, self.tolerances.of(actual.dtype)).any())
+        return bool(far_apart(self._on_cpu(actual), expected, self.tolerances.of(actual.dtype)).any())
 
     def _copies_well(self, leaf: Any) -> bool:
         """A kernel that falls back to CPU is only as good as the copies of its operands, both ways."""
         if not (isinstance(leaf, torch.Tensor) and self._on_device(leaf) and leaf.layout is torch.strided):
             return True
-        values = self._twin(leaf)
+        values = self._on_cpu(leaf)
         if not identical(leaf.cpu(), values):
             return False
         if 0 in leaf.stride() or not leaf.numel():
             return True
         blank = torch.zeros(leaf.untyped_storage().nbytes() // leaf.itemsize, dtype=leaf.dtype)
         target = blank.to(leaf.device).as_strided(leaf.shape, leaf.stride(), leaf.storage_offset())
-        return identical(self._twin(target.copy_(values.contiguous())), values)
+        return identical(self._on_cpu(target.copy_(values.contiguous())), values)

@@ -62,7 +62,7 @@ def _run(arguments: argparse.Namespace) -> Run:
     if not run.results:  # then nothing is known of the earlier gaps, which must not be lost
         reports.pop(gap_file.to_gaps, None)
     try:
-        with _handling(signal.SIGINT, signal.SIG_IGN):  # an impatient second Ctrl-C
+        with _handling(signal.SIGINT, signal.SIG_IGN):  # a second Ctrl-C must not cut a report short
             for render, path in reports.items():
                 _write(path, render(run))
     finally:
@@ -104,7 +104,7 @@ def _options(arguments: argparse.Namespace) -> Options:
 
 
 def _check_writable(path: Path) -> None:
-    """Before the run, and not half an hour later."""
+    """Refuse a bad path before the run, so that its results are not lost."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -178,7 +178,7 @@ def _seconds(text: str) -> float:
 
 def _workers(text: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Even for 0 there is a worker: that is what survives a crash.
+    # Even for 0 there is one worker, so that a crash does not end the controller.
     return min(cores, _MAX_DEFAULT_WORKERS) if text == "auto" else max(_count(text), 1)
 
 

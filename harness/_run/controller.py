@@ -1,4 +1,4 @@
-"""The pytest plugin that oversees the workers. It never imports torch, so no device can take it down."""
+"""The pytest plugin that runs the workers. It never imports torch, so no device can crash it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from xdist.scheduler import LoadScheduling  # type: ignore[import-untyped]
 from harness._errors import HarnessError
 from harness._report.results import Result, Run
 from harness._run.options import Options
-from harness._run.worker_files import Evidence
+from harness._run.worker_files import WorkerFiles
 
 Progress = Callable[[Run, "Result | None"], None]  # told of the run once it is known, and of each result
 
@@ -31,7 +31,7 @@ _UNUSED_PLUGINS = (
 
 
 def run(options: Options, progress: Progress) -> Run:
-    """Run the tests. Raises `HarnessError` if none could be, through no fault that a test would show."""
+    """Run the tests. Raises `HarnessError` if the target cannot be loaded or its tests listed."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="harness-") as name:
         folder = Path(name)
@@ -85,17 +85,17 @@ class _Controller:
         self.run.merge_causes()
         return self.run
 
-    def _evidence(self, node: Any) -> Evidence:
-        return Evidence(self.folder, node.gateway.id)
+    def _files(self, node: Any) -> WorkerFiles:
+        return WorkerFiles(self.folder, node.gateway.id)
 
     def _stop(self, why: str) -> None:
-        """xdist would let each worker finish its queue, which may hold more hangs."""
+        """Kill the workers. xdist would let each finish its queue, which may hold more hangs."""
         self.run.stopped = self.run.stopped or why
         while self.live:
-            with contextlib.suppress(OSError, ValueError):  # it is gone, or has not yet said who it is
-                os.kill(int(Evidence(self.folder, self.live.pop()).pid.read_text()), signal.SIGKILL)
+            with contextlib.suppress(OSError, ValueError):  # it is gone, or has not yet written its pid
+                os.kill(int(WorkerFiles(self.folder, self.live.pop()).pid.read_text()), signal.SIGKILL)
 
-    def _give_up(self, why: str) -> None:
+    def _abort(self, why: str) -> None:
         if not self.run.results:
             self.error = why
         self._stop(why)
@@ -109,9 +109,9 @@ class _Controller:
         self.live.add(node.gateway.id)
 
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:
-        manifest = json.loads(self._evidence(node).manifest.read_text())
+        manifest = json.loads(self._files(node).manifest.read_text())
         if "error" in manifest:
-            self._give_up(manifest["error"])
+            self._abort(manifest["error"])
         if not self.collected:
             self.by_node_id = {node_id: Result(**test) for node_id, test in manifest["tests"].items()}
             self.run.about.update(manifest["about"], shard="{}/{}".format(*self.options.shard))
@@ -119,27 +119,27 @@ class _Controller:
             self.run.gaps_elsewhere = manifest["gaps_elsewhere"]
             self.progress(self.run, None)
         elif list(manifest["tests"]) != list(self.by_node_id):
-            self._give_up("two workers collected different tests: give @cases its values in a fixed order")
+            self._abort("two workers collected different tests: give @cases its values in a fixed order")
         self.collected.add(node.gateway.id)
 
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         self.live.discard(node.gateway.id)
         if error and node.gateway.id not in self.collected:
-            log = self._evidence(node).read_log()
-            self._give_up(f"the process died while loading {self.options.target}\n{log}".strip())
+            log = self._files(node).read_log()
+            self._abort(f"the process died while loading {self.options.target}\n{log}".strip())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if fields := getattr(report, "verdict", None):
             self._record(report.nodeid, fields)
 
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
-        evidence, result = self._evidence(report.node), self.by_node_id[crashitem]
-        outcome, message = evidence.death()
+        files, result = self._files(report.node), self.by_node_id[crashitem]
+        outcome, message = files.crash_outcome()
         where = result.op or "/".join(result.id.split("/")[:2])
         fields = {"outcome": outcome, "message": message, "cause": f"{where}: {message}"}
         if result.gap:
             fields = {"outcome": "known_gap", "message": message, "reason": result.gap_reason}
-        self._record(crashitem, fields | {"details": evidence.read_log(), "input": evidence.read_input()})
+        self._record(crashitem, fields | {"details": files.read_log(), "input": files.read_input()})
 
     def _record(self, node_id: str, fields: dict[str, Any]) -> None:
         result = self.by_node_id[node_id]
@@ -150,7 +150,7 @@ class _Controller:
         self.progress(self.run, result)
         self.crashes += result.outcome in ("crashed", "timed_out")
         if self.crashes > self.options.max_crashes:
-            self._give_up(f"the crash budget of {self.options.max_crashes} was exceeded")
+            self._abort(f"the crash budget of {self.options.max_crashes} was exceeded")
 
     def pytest_keyboard_interrupt(self) -> None:
         self._stop("the run was interrupted")

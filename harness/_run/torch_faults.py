@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 class _Fault(NamedTuple):
     ids: str
-    sign: str  # in the traceback
+    pattern: str  # a regular expression that the traceback matches
     reason: str
 
 
@@ -50,7 +50,7 @@ _FAULTS = (
 def explain(test_id: str, error: BaseException) -> str | None:
     """The fault of torch that made this test raise `error`, if one did."""
     for fault in _FAULTS:
-        if fnmatch.fnmatchcase(test_id, fault.ids) and re.search(fault.sign, _text(error), re.MULTILINE):
+        if fnmatch.fnmatchcase(test_id, fault.ids) and re.search(fault.pattern, _text(error), re.MULTILINE):
             return f"a fault of torch: {fault.reason}"
     return None
 

@@ -1,4 +1,4 @@
-"""The pytest plugin in each worker: it loads the device, and leaves evidence in case it dies."""
+"""The pytest plugin in each worker: it loads the device, and keeps a log in case it dies."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ import pytest
 from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline, suggest
 from harness._ranks.watchdog import START_LIMIT, watchdog
 from harness._run.options import Options
-from harness._run.worker_files import LOST, Evidence
+from harness._run.worker_files import FATAL, WorkerFiles
 from harness._vendor.targets import load_target
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _PACKAGE = str(Path(__file__).parents[1])
 
 def pytest_configure(config: pytest.Config) -> None:
     if given := getattr(config, "workerinput", None):
-        worker = Worker(Options(**given["options"]), Evidence(Path(given["folder"]), given["workerid"]))
+        worker = Worker(Options(**given["options"]), WorkerFiles(Path(given["folder"]), given["workerid"]))
         config.pluginmanager.register(worker)
 
 
@@ -45,18 +45,18 @@ class _GeneratedModule(pytest.Module):
 
 
 class Worker:
-    def __init__(self, options: Options, evidence: Evidence) -> None:
-        self.options, self.evidence = options, evidence
+    def __init__(self, options: Options, files: WorkerFiles) -> None:
+        self.options, self.files = options, files
         self.entries: list[Entry] = []
         self.error = ""
-        self.worked: bool | None = None  # whether the device did before the first test
+        self.worked_at_start: bool | None = None  # whether the device did before the first test
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the controller decides what Ctrl-C ends
-        evidence.pid.write_text(str(os.getpid()))
-        self.log = os.open(evidence.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        files.pid.write_text(str(os.getpid()))
+        self.log = os.open(files.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for descriptor in (1, 2):
             os.dup2(self.log, descriptor)
         faulthandler.enable(self.log)
-        watchdog.report_to(self.log, os.open(evidence.notes, os.O_WRONLY | os.O_CREAT))
+        watchdog.report_to(self.log, os.open(files.notes, os.O_WRONLY | os.O_CREAT))
         watchdog.limit = options.timeout
         watchdog.restart(START_LIMIT)
 
@@ -113,7 +113,7 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         manifest = {"error": self.error} if self.error else self._manifest(session.items)
-        self.evidence.manifest.write_text(json.dumps(manifest))
+        self.files.manifest.write_text(json.dumps(manifest))
         gc.freeze()
         gc.enable()
         watchdog.cancel()
@@ -133,15 +133,15 @@ class Worker:
         os.ftruncate(self.log, 0)
         watchdog.note(str)
         watchdog.restart()
-        if self.worked is None:
-            self.worked = self._device_works()
+        if self.worked_at_start is None:
+            self.worked_at_start = self._device_works()
 
     def pytest_runtest_logfinish(self) -> None:
         watchdog.cancel()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
-        """To pytest every test passes, which spares it the source of thousands of tracebacks."""
+        """Report every test to pytest as passed, so that it does not format thousands of tracebacks."""
         result = None
         if call.when == "call" or call.excinfo:
             result = self._result(_entry_of(item), call.excinfo.value if call.excinfo else None)
@@ -154,8 +154,8 @@ class Worker:
             return {"outcome": "passed"}
         if isinstance(error, pytest.skip.Exception):
             return {"outcome": "skipped", "reason": _printable(str(error))}
-        if self.worked and not self._device_works():
-            print(f"{_trace(error)}\n{LOST}the device stopped working after {headline(error)}", flush=True)
+        if self.worked_at_start and not self._device_works():
+            print(f"{_trace(error)}\n{FATAL}the device stopped working after {headline(error)}", flush=True)
             os._exit(1)  # as after a device-side assertion: only a new process can use it again
         if isinstance(error, pytest.xfail.Exception):
             return self._failure(error.__cause__ or error) | {"outcome": "known_gap", "reason": str(error)}
@@ -176,7 +176,7 @@ class Worker:
     def _failure(self, error: BaseException) -> dict[str, Any]:
         sys.stdout.flush()
         sys.stderr.flush()
-        output = self.evidence.read_log()
+        output = self.files.read_log()
         details = _trace(error) + (f"\noutput:\n{output}" if output else "")
         found = {"message": headline(error), "details": details, "input": getattr(error, "call", "")}
         found = {name: _printable(str(text)) for name, text in found.items()}

@@ -1,4 +1,4 @@
-"""The files that a worker writes as it goes, for the controller to read even after its death."""
+"""The files that a worker writes as it goes, for the controller to read even after a crash."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness._ranks.watchdog import timed_out
 
-LOST = "Fatal: "  # begins the line with which a worker gives up
+FATAL = "Fatal: "  # begins the line that a worker prints before it exits on purpose
 
 _LOG_TAIL = 20_000  # bytes
 _RUNNER_FRAME = re.compile(
@@ -16,7 +16,7 @@ _RUNNER_FRAME = re.compile(
 _IDLE_THREAD = re.compile(r"^Thread 0x\w+ .*:\n(  <no Python frame>\n)?\n", re.M)
 
 
-class Evidence:
+class WorkerFiles:
     def __init__(self, folder: Path, worker: str) -> None:
         self.pid = folder / f"{worker}.pid"
         self.manifest = folder / f"{worker}.json"  # the tests that it collected
@@ -36,10 +36,10 @@ class Evidence:
             return ""
         return self.notes.read_bytes().partition(b"\0")[0].decode(errors="replace")
 
-    def death(self) -> tuple[str, str]:
+    def crash_outcome(self) -> tuple[str, str]:
         """The outcome of the test that the worker did not finish, and what happened, in one line."""
         log = self.read_log()
         if seconds := timed_out(log):
             return "timed_out", f"no answer in {seconds:g} s"
-        fatal = re.search(f"(?:Fatal Python error: |{LOST})(.*)", log)
+        fatal = re.search(f"(?:Fatal Python error: |{FATAL})(.*)", log)
         return "crashed", fatal[1] if fatal else "the process ended"

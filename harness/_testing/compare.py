@@ -1,4 +1,4 @@
-"""Comparing two CPU tensors. Nothing here runs on the device, whose kernels are what is in doubt."""
+"""Comparing two CPU tensors. Nothing here runs on the device, whose kernels are under test."""
 
 from __future__ import annotations
 

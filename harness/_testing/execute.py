@@ -35,34 +35,34 @@ def execute(harness: DeviceHarness, entry: Entry) -> None:
             suite.require("distributed")
             watchdog.allow(RANKS_FACTOR)
             _require_devices(harness, entry.ranks)
-            job = Job(harness, entry.suite, entry.method, entry.params, seed)
-            harness.spawn(_in_group, (job,), entry.ranks)
+            call = RankCall(harness, entry.suite, entry.method, entry.params, seed)
+            harness.spawn(_in_group, (call,), entry.ranks)
         else:
             _call(suite, entry.method, entry.params, seed)
 
 
-class Job:
-    """A method of a suite, to be called on a rank. It survives pickling wherever its classes came from."""
+class RankCall:
+    """A method of a suite, to be called on a rank. It pickles even if its classes are not importable."""
 
     def __init__(
         self, harness: DeviceHarness, suite: type[Suite], method: str, params: Params, seed: int = 0
     ) -> None:
         self.harness, self.suite, self.method, self.params, self.seed = harness, suite, method, params, seed
 
-    def __reduce__(self) -> tuple[Callable[..., Job], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., RankCall], tuple[object, ...]]:
         addresses = Address.of(type(self.harness)), Address.of(self.suite)
-        return _find_job, (*addresses, self.method, self.params, self.seed)
+        return _find_call, (*addresses, self.method, self.params, self.seed)
 
 
-def _find_job(
+def _find_call(
     harness: Address[DeviceHarness], suite: Address[Suite], method: str, params: Params, seed: int
-) -> Job:
-    return Job(load(harness.find()), suite.find(), method, params, seed)
+) -> RankCall:
+    return RankCall(load(harness.find()), suite.find(), method, params, seed)
 
 
-def run_apart(suite: Suite, method: str, size: int = 1, **params: object) -> None:
-    """Call a method of `suite` on ranks that have no process group, to keep what it does from this one."""
-    suite.harness.spawn(_alone, (Job(suite.harness, type(suite), method, params),), size)
+def run_isolated(suite: Suite, method: str, size: int = 1, **params: object) -> None:
+    """Call a method of `suite` on ranks that have no process group, so that it cannot affect this process."""
+    suite.harness.spawn(_without_group, (RankCall(suite.harness, type(suite), method, params),), size)
 
 
 def _call(suite: Suite, method: str, params: Params, seed: int) -> None:
@@ -72,8 +72,8 @@ def _call(suite: Suite, method: str, params: Params, seed: int) -> None:
     suite.harness.synchronize()  # so that an asynchronous error lands in the test that caused it
 
 
-def _on_rank(rank: int, job: Job) -> Suite:
-    suite = job.suite(job.harness)
+def _on_rank(rank: int, call: RankCall) -> Suite:
+    suite = call.suite(call.harness)
     suite.rank, suite.world_size = rank, int(os.environ["WORLD_SIZE"])
     if (count := suite.module.device_count()) > 1:
         suite.device = torch.device(suite.device.type, rank % count)
@@ -81,16 +81,16 @@ def _on_rank(rank: int, job: Job) -> Suite:
     return suite
 
 
-def _alone(rank: int, job: Job) -> None:
-    _call(_on_rank(rank, job), job.method, job.params, job.seed)
+def _without_group(rank: int, call: RankCall) -> None:
+    _call(_on_rank(rank, call), call.method, call.params, call.seed)
 
 
-def _in_group(rank: int, job: Job) -> None:
-    suite = _on_rank(rank, job)
-    dist.init_process_group(backend_of(job.harness), rank=rank, world_size=suite.world_size)
+def _in_group(rank: int, call: RankCall) -> None:
+    suite = _on_rank(rank, call)
+    dist.init_process_group(backend_of(call.harness), rank=rank, world_size=suite.world_size)
     # After a failure the group stays: ending it could block, or make the other ranks fail first.
     try:
-        _call(suite, job.method, job.params, job.seed)
+        _call(suite, call.method, call.params, call.seed)
     except unittest.SkipTest:
         _leave_group()
         raise
@@ -119,7 +119,7 @@ def _sharing_refusal(harness: DeviceHarness, count: int) -> str | None:
 
     def attempt(size: int) -> str | None:
         try:
-            harness.spawn(_in_group, (Job(harness, _Sharing, "attempt", {}),), size)
+            harness.spawn(_in_group, (RankCall(harness, _Sharing, "attempt", {}),), size)
         except Exception as error:
             return headline(error)
         return None

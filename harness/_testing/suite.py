@@ -30,7 +30,7 @@ class Suite(NamedSuite):
             self.assert_close(torch.ones(3, dtype=dtype, device=self.device), [1, 1, 1])
     """
 
-    # Whether a failed test may be run again, with each kernel checked against CPU, to find the culprit.
+    # Whether a failed test may be run again, with each kernel checked against CPU, to find the wrong one.
     _replayable: ClassVar[bool] = False
 
     def __init__(self, harness: DeviceHarness) -> None:
@@ -94,7 +94,7 @@ class Suite(NamedSuite):
         self.assert_close(program(self.device), expected, slack=slack)
 
     def _seed(self, seed: int) -> None:
-        """Seed the device's default generators, by a far shorter way than `torch.manual_seed`."""
+        """Seed the device's default generators, which is much faster than `torch.manual_seed`."""
         if self.device.type == "cpu":
             torch.default_generator.manual_seed(seed)
         else:

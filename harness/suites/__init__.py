@@ -50,7 +50,7 @@ __all__ = [
     "Views",
 ]
 
-# Foundations first, so that a run which stops early has said the most.
+# Foundations first, so that a run which stops early has tested what the rest depends on.
 _IN_ORDER = (
     Registration,
     Factories,

@@ -25,13 +25,13 @@ class Collectives(_OnRanks):
     def test_all_reduce(self, reduction: str) -> None:
         op = self._reduce_op(reduction)
         for shape in (*_SIZES, 0, 70_001, (), (3, 5)):
-            dist.all_reduce(tensor := self._mine(shape), op)
-            self.assert_close(tensor, reduced(reduction, self._everyones(shape)))
+            dist.all_reduce(tensor := self._own_input(shape), op)
+            self.assert_close(tensor, reduced(reduction, self._all_inputs(shape)))
 
     @on_ranks(2)
     @cases(dtype=_DTYPES)
     def test_all_reduce_dtype(self, dtype: torch.dtype) -> None:
-        values = self._everyones(33, dtype)
+        values = self._all_inputs(33, dtype)
         if dtype.itemsize >= 4:  # more than the next dtype down can hold
             values = [
                 each + (2**20 if dtype.itemsize == 4 else 2**50) * (1 + (not dtype.is_floating_point) * 31)
@@ -46,16 +46,16 @@ class Collectives(_OnRanks):
     @on_ranks(2)
     @cases(dtype=[*_DTYPES, torch.bool, torch.complex64])
     def test_moves_dtype(self, dtype: torch.dtype) -> None:
-        gathered = [self._blank(33, dtype=dtype) for _ in range(self.world_size)]
-        dist.all_gather(gathered, tensor := self._mine(33, dtype))
+        gathered = [self._output_buffer(33, dtype=dtype) for _ in range(self.world_size)]
+        dist.all_gather(gathered, tensor := self._own_input(33, dtype))
         dist.broadcast(tensor, 1)
-        self.assert_equal((gathered, tensor), (self._everyones(33, dtype), contribution(1, 33, dtype)))
+        self.assert_equal((gathered, tensor), (self._all_inputs(33, dtype), contribution(1, 33, dtype)))
 
     @on_ranks(2)
     @cases(collective=["all_reduce", "broadcast", "all_gather_into_tensor"])
     def test_slice_of_a_buffer(self, collective: str) -> None:
         """Buckets and shards are views, with an offset and with neighbours."""
-        buffer, values = self._mine(100), self._everyones(100)
+        buffer, values = self._own_input(100), self._all_inputs(100)
         expected, parts = values[self.rank].clone(), [each[3:36] for each in values]
         if collective == "all_reduce":
             dist.all_reduce(buffer[3:36])
@@ -73,38 +73,38 @@ class Collectives(_OnRanks):
     def test_reduce(self, reduction: str) -> None:
         op = self._reduce_op(reduction)
         for root in range(self.world_size):
-            dist.reduce(tensor := self._mine(33), root, op)
+            dist.reduce(tensor := self._own_input(33), root, op)
             if self.rank == root:
-                self.assert_close(tensor, reduced(reduction, self._everyones(33)))
+                self.assert_close(tensor, reduced(reduction, self._all_inputs(33)))
 
     @_SIZED
     def test_broadcast(self) -> None:
         for root in range(self.world_size):
             for size in _SIZES:
-                dist.broadcast(tensor := self._mine(size), root)
+                dist.broadcast(tensor := self._own_input(size), root)
                 self.assert_equal(tensor, contribution(root, size))
 
     @_SIZED
     def test_all_gather(self) -> None:
         for size in _SIZES:
-            mine, parts = self._mine(size), [self._blank(size) for _ in range(self.world_size)]
+            mine, parts = self._own_input(size), [self._output_buffer(size) for _ in range(self.world_size)]
             dist.all_gather(parts, mine)
-            dist.all_gather_into_tensor(whole := self._blank(self.world_size * size), mine)
-            expected = self._everyones(size)
+            dist.all_gather_into_tensor(whole := self._output_buffer(self.world_size * size), mine)
+            expected = self._all_inputs(size)
             self.assert_equal((parts, whole, mine), (expected, torch.cat(expected), expected[self.rank]))
 
     @_SIZED
     def test_gather(self) -> None:
         for root in range(self.world_size):
-            parts = [self._blank(33) for _ in range(self.world_size)] if self.rank == root else None
-            dist.gather(self._mine(33), parts, root)
-            self.assert_equal(parts, self._everyones(33) if self.rank == root else None)
+            parts = [self._output_buffer(33) for _ in range(self.world_size)] if self.rank == root else None
+            dist.gather(self._own_input(33), parts, root)
+            self.assert_equal(parts, self._all_inputs(33) if self.rank == root else None)
 
     @_SIZED
     def test_scatter(self) -> None:
         for root in range(self.world_size):
-            parts = list(self._mine((self.world_size, 33))) if self.rank == root else None
-            dist.scatter(tensor := self._blank(33), parts, root)
+            parts = list(self._own_input((self.world_size, 33))) if self.rank == root else None
+            dist.scatter(tensor := self._output_buffer(33), parts, root)
             self.assert_equal(tensor, contribution(root, (self.world_size, 33))[self.rank])
 
     @_SIZED
@@ -112,24 +112,26 @@ class Collectives(_OnRanks):
     def test_reduce_scatter(self, reduction: str) -> None:
         op = self._reduce_op(reduction)
         for size in _SIZES:
-            mine, values = self._mine(self.world_size * size), self._everyones(self.world_size * size)
-            dist.reduce_scatter_tensor(from_tensor := self._blank(size), mine, op)
-            dist.reduce_scatter(from_list := self._blank(size), list(mine.clone().split(size)), op)
+            mine, values = self._own_input(self.world_size * size), self._all_inputs(self.world_size * size)
+            dist.reduce_scatter_tensor(from_tensor := self._output_buffer(size), mine, op)
+            dist.reduce_scatter(from_list := self._output_buffer(size), list(mine.clone().split(size)), op)
             expected = reduced(reduction, values).split(size)[self.rank]
             self.assert_close((from_tensor, from_list, mine), (expected, expected, values[self.rank]))
 
     @_SIZED
     def test_all_to_all(self) -> None:
         shape = (self.world_size, 33)
-        dist.all_to_all(parts := [self._blank(33) for _ in range(self.world_size)], list(self._mine(shape)))
-        self.assert_equal(parts, [each[self.rank] for each in self._everyones(shape)])
+        dist.all_to_all(
+            parts := [self._output_buffer(33) for _ in range(self.world_size)], list(self._own_input(shape))
+        )
+        self.assert_equal(parts, [each[self.rank] for each in self._all_inputs(shape)])
 
     @_SIZED
     def test_all_to_all_single(self) -> None:
         for size in _SIZES:
             shape = (self.world_size, size)
-            dist.all_to_all_single(result := self._blank(*shape), self._mine(shape))
-            self.assert_equal(result, torch.stack([each[self.rank] for each in self._everyones(shape)]))
+            dist.all_to_all_single(result := self._output_buffer(*shape), self._own_input(shape))
+            self.assert_equal(result, torch.stack([each[self.rank] for each in self._all_inputs(shape)]))
 
     @_SIZED
     def test_all_to_all_uneven(self) -> None:
@@ -138,37 +140,37 @@ class Collectives(_OnRanks):
         sent = [contribution(sender, (sum(splits[sender]), 3)) for sender in ranks]
         expected = [sent[sender].split(splits[sender])[self.rank] for sender in ranks]
         lengths = [len(part) for part in expected]
-        result = self._blank(sum(lengths), 3)
+        result = self._output_buffer(sum(lengths), 3)
         dist.all_to_all_single(result, sent[self.rank].to(self.device), lengths, splits[self.rank])
         self.assert_equal(result, torch.cat(expected))
 
     @on_ranks(2)
     def test_coalesced(self) -> None:
-        dist.all_reduce_coalesced(tensors := [self._mine(size) for size in _SIZES])
-        self.assert_equal(tensors, [reduced("sum", self._everyones(size)) for size in _SIZES])
+        dist.all_reduce_coalesced(tensors := [self._own_input(size) for size in _SIZES])
+        self.assert_equal(tensors, [reduced("sum", self._all_inputs(size)) for size in _SIZES])
 
     @on_ranks(2)
     def test_async(self) -> None:
-        tensors = [self._mine(size) * 2 for size in _SIZES]
+        tensors = [self._own_input(size) * 2 for size in _SIZES]
         works: list[Any] = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
         for work in reversed(works):
             work.wait()
         self.assert_equal(
-            [each + 1 for each in tensors], [reduced("sum", self._everyones(n)) * 2 + 1 for n in _SIZES]
+            [each + 1 for each in tensors], [reduced("sum", self._all_inputs(n)) * 2 + 1 for n in _SIZES]
         )
 
     @on_ranks(2)
     def test_future(self) -> None:
-        work: Any = dist.all_reduce(self._mine(33), async_op=True)
+        work: Any = dist.all_reduce(self._own_input(33), async_op=True)
         doubled = work.get_future().then(lambda done: done.value()[0] * 2)
-        self.assert_equal(doubled.wait(), reduced("sum", self._everyones(33)) * 2)
+        self.assert_equal(doubled.wait(), reduced("sum", self._all_inputs(33)) * 2)
 
     @on_ranks(2)
     def test_on_a_side_stream(self) -> None:
         self.require("streams")
         with torch.Stream(self.device):
-            dist.all_reduce(tensor := self._mine(70_001) * 2)
-            self.assert_equal(tensor + 1, reduced("sum", self._everyones(70_001)) * 2 + 1)
+            dist.all_reduce(tensor := self._own_input(70_001) * 2)
+            self.assert_equal(tensor + 1, reduced("sum", self._all_inputs(70_001)) * 2 + 1)
 
     @_SIZED
     def test_barrier(self) -> None:
@@ -185,16 +187,16 @@ class Collectives(_OnRanks):
         last = self.world_size - 1
         for turn in range(3):
             if self.rank == last:
-                dist.send(self._mine(33) + turn, 0)
+                dist.send(self._own_input(33) + turn, 0)
             elif self.rank == 0:
-                dist.recv(tensor := self._blank(33), last)
+                dist.recv(tensor := self._output_buffer(33), last)
                 self.assert_equal(tensor, contribution(last, 33) + turn)
 
     @_SIZED
     def test_ring(self) -> None:
         self.require("point_to_point")
         before, after = (self.rank - 1) % self.world_size, (self.rank + 1) % self.world_size
-        mine, received = self._mine(33), self._blank(33)
+        mine, received = self._own_input(33), self._output_buffer(33)
         for work in dist.batch_isend_irecv(
             [dist.P2POp(dist.isend, mine, after), dist.P2POp(dist.irecv, received, before)]
         ):
@@ -205,11 +207,13 @@ class Collectives(_OnRanks):
     def test_subgroup(self) -> None:
         """Its ranks are not the world's, and its root is named by the world's."""
         group = dist.new_group([1, 2])
-        total, copied, values = self._mine(33), self._mine(33), self._everyones(33)
+        total, copied, values = self._own_input(33), self._own_input(33), self._all_inputs(33)
         if self.rank:
             dist.all_reduce(total, group=group)
             dist.broadcast(copied, 1, group=group)
-            dist.all_gather(parts := [self._blank(33), self._blank(33)], self._mine(33), group=group)
+            dist.all_gather(
+                parts := [self._output_buffer(33), self._output_buffer(33)], self._own_input(33), group=group
+            )
             self.assert_equal((dist.get_rank(group), dist.get_world_size(group)), (self.rank - 1, 2))
             self.assert_equal((total, copied, parts), (values[1] + values[2], values[1], values[1:]))
 

@@ -13,7 +13,7 @@ from harness._ranks.watchdog import watchdog
 from harness._testing.suite import Suite, cases
 
 _BACKENDS = ("eager", "aot_eager")
-_PATIENCE = 10  # times the usual limit: a backend may run a C++ compiler
+_TIMEOUT_FACTOR = 10  # times the usual limit: a backend may run a C++ compiler
 
 
 def _model() -> nn.Module:
@@ -30,7 +30,7 @@ class Compile(Suite):
 
     def _compiled_like_cpu(self, program: Callable[..., Any], **options: Any) -> None:
         """`program` takes the device, and a function to pass its code through."""
-        watchdog.allow(_PATIENCE)
+        watchdog.allow(_TIMEOUT_FACTOR)
         torch.compiler.reset()
         wrappers = iter([lambda fn: fn, lambda fn: torch.compile(fn, fullgraph=True, **options)])
         self._like_cpu(lambda device: program(device, next(wrappers)), slack=10)
@@ -81,7 +81,7 @@ class Compile(Suite):
 
     @cases(quick=False)
     def test_export(self) -> None:
-        watchdog.allow(_PATIENCE)
+        watchdog.allow(_TIMEOUT_FACTOR)
         model, inputs = _model(), torch.randn(4, 5)
         expected = model(inputs)
         exported = torch.export.export(model.to(self.device), (inputs.to(self.device),))

@@ -162,9 +162,9 @@ class Copies(Suite):
     @cases(size=[1, 33, 70_000])
     def test_non_blocking_outlives_its_source(self, size: int) -> None:
         moved = [torch.full((size,), index).to(self.device, non_blocking=True) for index in range(8)]
-        litter = [torch.full((size,), -1) for _ in range(8)]  # takes over the freed sources
+        fillers = [torch.full((size,), -1) for _ in range(8)]  # takes over the freed sources
         self.assert_equal(torch.stack(moved), torch.arange(8)[:, None].expand(8, size))
-        del litter
+        del fillers
 
     def test_non_blocking_reads_pageable_memory_at_once(self) -> None:
         """Only pinned memory may still be read after the call has returned."""

@@ -1,4 +1,4 @@
-"""Making a machine look as if it also had CUDA, to see who reaches for it."""
+"""Making a machine look as if it also had CUDA, to record which code calls it."""
 
 from __future__ import annotations
 

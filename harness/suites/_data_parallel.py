@@ -1,4 +1,4 @@
-"""One small training job, and what plain arithmetic in one CPU process makes of it."""
+"""One small training job, with its expected results computed in one CPU process."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import unittest
 import torch
 import torch.distributed as dist
 
-from harness._testing.execute import run_apart
+from harness._testing.execute import run_isolated
 from harness._testing.suite import Suite, cases, refused
 from harness._vendor.features import backend_of
 
@@ -39,7 +39,7 @@ class DefaultBackend(Suite):
     @cases(naming=["backend", "device_and_backend"])
     def test_group_of_one(self, naming: str) -> None:
         self.require("distributed")
-        run_apart(self, "_make_group", naming=naming)
+        run_isolated(self, "_make_group", naming=naming)
 
     def _make_group(self, naming: str) -> None:
         backend = backend_of(self.harness)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from harness._testing.execute import run_apart
+from harness._testing.execute import run_isolated
 from harness._testing.suite import Suite, cases, refused
 
 Call = Callable[..., Any]
@@ -92,22 +92,22 @@ class Errors(Suite):
 
     @cases(call=_INDEXING)
     def test_index_too_large(self, call: str) -> None:
-        self._try_apart(call, 3)
+        self._try_isolated(call, 3)
 
     @cases(call=_NEVER_WRAP)
     def test_index_negative(self, call: str) -> None:
-        self._try_apart(call, -1)
+        self._try_isolated(call, -1)
 
     @cases(call=["index", "index_put"])
     def test_index_too_negative(self, call: str) -> None:
-        self._try_apart(call, -4)
+        self._try_isolated(call, -4)
 
-    def _try_apart(self, call: str, index: int) -> None:
+    def _try_isolated(self, call: str, index: int) -> None:
         self.require("bounds_checks")
         if self.device.type == "cpu":
             return self._index_out_of_range(call, index)
         try:
-            return run_apart(self, "_index_out_of_range", call=call, index=index)
+            return run_isolated(self, "_index_out_of_range", call=call, index=index)
         except _DeviceLost:
             return None  # after an exception, `spawn` replaces a rank that has lost its device
 

@@ -45,7 +45,7 @@ class FunctionalCollectives(_OnRanks):
     @cases(interface=["op", "wrapper"], reduction=REDUCTIONS, mode=_MODES, quick=_quick)
     def test_all_reduce(self, interface: str, reduction: str, mode: str) -> None:
         self._reduce_op(reduction)
-        mine, values = self._mine((3, 11)), self._everyones((3, 11))
+        mine, values = self._own_input((3, 11)), self._all_inputs((3, 11))
         result = _in_mode(mode, self._all_reduce(interface, reduction, dist.group.WORLD))(mine)
         self.assert_close((result, mine), (reduced(reduction, values) * 2, values[self.rank]))
 
@@ -56,15 +56,15 @@ class FunctionalCollectives(_OnRanks):
         quick=lambda interface, mode: mode == "eager" or interface == "op",
     )
     def test_all_reduce_on_a_subgroup(self, interface: str, mode: str) -> None:
-        group, values = dist.new_group([0, 2]), self._everyones(33)
+        group, values = dist.new_group([0, 2]), self._all_inputs(33)
         if self.rank != 1:
-            result = _in_mode(mode, self._all_reduce(interface, "sum", group))(mine := self._mine(33))
+            result = _in_mode(mode, self._all_reduce(interface, "sum", group))(mine := self._own_input(33))
             self.assert_equal((result, mine), ((values[0] + values[2]) * 2, values[self.rank]))
 
     @on_ranks(2)
     def test_all_reduce_of_a_view(self) -> None:
-        result = self._all_reduce("op", "sum", dist.group.WORLD)(self._mine((5, 7))[1:].t())
-        self.assert_equal(result, reduced("sum", self._everyones((5, 7)))[1:].t() * 2)
+        result = self._all_reduce("op", "sum", dist.group.WORLD)(self._own_input((5, 7))[1:].t())
+        self.assert_equal(result, reduced("sum", self._all_inputs((5, 7)))[1:].t() * 2)
 
     @on_ranks(2, 3, quick=[2])
     @cases(
@@ -74,7 +74,7 @@ class FunctionalCollectives(_OnRanks):
     )
     def test_wrapper(self, collective: str, mode: str) -> None:
         functional, group, rank = _functional(), dist.group.WORLD, self.rank
-        mine, values = self._mine((self.world_size, 33)), self._everyones((self.world_size, 33))
+        mine, values = self._own_input((self.world_size, 33)), self._all_inputs((self.world_size, 33))
         total = reduced("sum", values)
         call, expected = {
             "all_gather": (lambda x: functional.all_gather_tensor(x, 1, group) + 0, torch.cat(values, 1)),
@@ -97,8 +97,8 @@ class FunctionalCollectives(_OnRanks):
     @on_ranks(2)
     def test_gradient_of_all_gather(self) -> None:
         self.require("autograd")
-        mine = self._mine(33).requires_grad_()
+        mine = self._own_input(33).requires_grad_()
         gathered = _functional().all_gather_tensor_autograd(mine, 0, dist.group.WORLD)
-        (gathered * self._mine(66)).sum().backward()
+        (gathered * self._own_input(66)).sum().backward()
         expected = (contribution(0, 66) + contribution(1, 66)).split(33)[self.rank]
         self.assert_equal(mine.grad + 0, expected)  # type: ignore[operator]

@@ -33,8 +33,8 @@ class Memory(Suite):
 
     def test_reused_memory_is_cleared_when_asked(self) -> None:
         for size in (1, 33, 1025, 70_001):
-            litter = [torch.full((size,), 7.0, device=self.device) for _ in range(4)]
-            del litter
+            fillers = [torch.full((size,), 7.0, device=self.device) for _ in range(4)]
+            del fillers
             self.assert_equal(torch.zeros(size, device=self.device), torch.zeros(size))
 
     def test_storage_round_trip(self) -> None:

@@ -111,7 +111,7 @@ class Ops(Suite):
             sized = list(block_samples(subject.name, subject.dtype, requires_grad, depth is THOROUGH))
         if in_place:
             samples, sized = (
-                [case.but(targets=(0,)) for case in group if case.args[0] == Slot(0)]
+                [case.replace(targets=(0,)) for case in group if case.args[0] == Slot(0)]
                 for group in (samples, sized)
             )
         # Few gradients are specified at NaN, and overflow turns one into the other.
@@ -123,5 +123,5 @@ class Ops(Suite):
 def _tied(subject: Subject, case: Case) -> bool:
     if not subject.picks_one:
         return False
-    values = widen(case.operands[0].seen())
+    values = widen(case.operands[0].effective_values())
     return len(values.unique()) < values.numel()

@@ -1,4 +1,4 @@
-"""Random numbers. They cannot equal CPU's, so it is their distribution and their repeating that count."""
+"""Random numbers. They cannot equal CPU's, so their distribution and reproducibility are tested."""
 
 from __future__ import annotations
 

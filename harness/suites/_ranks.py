@@ -18,7 +18,7 @@ _ARITHMETIC = {"product": torch.mul, "min": torch.minimum, "max": torch.maximum}
 
 
 def contribution(rank: int, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """What one rank brings, which any rank can work out.
+    """The input of one rank, which any rank can compute.
 
     Small integers, so that each dtype holds every sum and product exactly, in whatever order it is taken.
     """
@@ -37,15 +37,15 @@ def reduced(reduction: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 class _OnRanks(Suite):
     requires: ClassVar[tuple[str, ...]] = ("distributed",)
 
-    def _mine(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def _own_input(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return contribution(self.rank, shape, dtype).to(self.device)
 
-    def _everyones(
+    def _all_inputs(
         self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32
     ) -> list[torch.Tensor]:
         return [contribution(rank, shape, dtype) for rank in range(self.world_size)]
 
-    def _blank(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def _output_buffer(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.full(shape, 77, dtype=dtype, device=self.device)
 
     def _reduce_op(self, reduction: str) -> dist.ReduceOp.RedOpType:

@@ -47,7 +47,9 @@ _WAYS: dict[str, Callable[[Any], Any]] = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda value: pickle.loads(pickle.dumps(value)),
 }
-_KEEP_SHARING = [way for way in _WAYS if way != "pickle"]  # plain pickle parts storages on CPU too
+_KEEP_SHARING = [
+    way for way in _WAYS if way != "pickle"
+]  # plain pickle does not keep storages shared, even on CPU
 
 
 class _Rebuilt:

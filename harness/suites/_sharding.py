@@ -80,15 +80,15 @@ class Sharding(_DataParallel):
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
         mesh, whole = self._mesh(), contribution(0, (7, 5))
-        rows = distribute_tensor(self._mine((7, 5)), mesh, [Shard(0)])  # rank 0's values
+        rows = distribute_tensor(self._own_input((7, 5)), mesh, [Shard(0)])  # rank 0's values
         columns = rows.redistribute(mesh, [Shard(1)])
         parts = [rows.to_local(), columns.to_local(), columns.redistribute(mesh, [Replicate()]).to_local()]
         expected = [whole.chunk(self.world_size, dim)[self.rank] for dim in (0, 1)]
         self.assert_equal([part + 0 for part in parts], [*expected, whole])
 
-        pending = DTensor.from_local(self._mine((7, 5)), mesh, [Partial()])
+        pending = DTensor.from_local(self._own_input((7, 5)), mesh, [Partial()])
         self.assert_equal(
-            pending.redistribute(mesh, [Shard(0)]).full_tensor(), reduced("sum", self._everyones((7, 5)))
+            pending.redistribute(mesh, [Shard(0)]).full_tensor(), reduced("sum", self._all_inputs((7, 5)))
         )
 
     @on_ranks(2, 4, quick=[2])

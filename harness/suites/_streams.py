@@ -11,9 +11,9 @@ _STEPS = 24
 
 
 class Streams(Suite):
-    """Streams and events, through `torch.Stream` and `torch.Event`. One that works at once passes too."""
+    """Streams and events, through `torch.Stream` and `torch.Event`. A synchronous device passes too."""
 
-    def _slowly(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _add_slowly(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add `_STEPS` in place, with enough work that a stream which does not wait would overtake it."""
         for _ in range(_STEPS):
             tensor.add_(1)
@@ -65,7 +65,7 @@ class Streams(Suite):
         writer, reader = streams if producer == "side" else streams[::-1]
         event = torch.Event(self.device)
         with writer:
-            self._slowly(tensor)
+            self._add_slowly(tensor)
             event.record()
         {
             "wait_stream": lambda: reader.wait_stream(writer),
@@ -84,7 +84,7 @@ class Streams(Suite):
         for turn in (1, 2, 3):  # each record takes the place of the last
             side.wait_stream(self._current())
             with side:
-                self._slowly(tensor)
+                self._add_slowly(tensor)
             event.record(side)
             self._current().wait_event(event)
             self.assert_equal(tensor.clone(), torch.full((_SIZE,), float(turn * _STEPS)))
@@ -92,7 +92,7 @@ class Streams(Suite):
     def test_waiting_is_transitive(self) -> None:
         tensor, first, second = self._zeros(), torch.Stream(self.device), torch.Stream(self.device)
         with first:
-            self._slowly(tensor)
+            self._add_slowly(tensor)
         second.wait_stream(first)
         self._current().wait_stream(second)
         self.assert_equal(tensor + 1, torch.full((_SIZE,), _STEPS + 1.0))
@@ -101,7 +101,7 @@ class Streams(Suite):
         tensor, side, event = self._zeros(), torch.Stream(self.device), torch.Event(self.device)
         expect(event.query(), "an event that was never recorded is not complete")
         with side:
-            self._slowly(tensor)
+            self._add_slowly(tensor)
             event.record()
         side.synchronize()
         expect(side.query() and event.query(), "work is not complete after its stream was synchronized")
@@ -111,7 +111,7 @@ class Streams(Suite):
         tensor = self._zeros()
         start, middle, end = events = [torch.Event(self.device, enable_timing=True) for _ in range(3)]
         for event in events:
-            self._slowly(tensor)
+            self._add_slowly(tensor)
             event.record()
         end.synchronize()
         part, whole = start.elapsed_time(middle), start.elapsed_time(end)
@@ -122,13 +122,13 @@ class Streams(Suite):
         busy, source = self._zeros(), torch.ones(_SIZE, device=self.device)
         side.wait_stream(self._current())
         with side:
-            result = self._slowly(busy) + source
+            result = self._add_slowly(busy) + source
         source.record_stream(side)
         del source
-        litter = [torch.full((_SIZE,), -1.0, device=self.device) for _ in range(3)]
+        fillers = [torch.full((_SIZE,), -1.0, device=self.device) for _ in range(3)]
         self.harness.synchronize()
         self.assert_equal(
-            [result, litter[0]], [torch.full((_SIZE,), _STEPS + 1.0), torch.full((_SIZE,), -1.0)]
+            [result, fillers[0]], [torch.full((_SIZE,), _STEPS + 1.0), torch.full((_SIZE,), -1.0)]
         )
 
     def test_backward_on_a_side_stream(self) -> None:

@@ -200,6 +200,6 @@ class Views(Suite):
 
     def test_view_outlives_its_base(self) -> None:
         view = torch.arange(64.0).to(self.device)[32:].data
-        litter = [torch.zeros(64, device=self.device) for _ in range(8)]
-        expect(not any(_shared(view, each) for each in litter), "a live view's memory was given out again")
+        fillers = [torch.zeros(64, device=self.device) for _ in range(8)]
+        expect(not any(_shared(view, each) for each in fillers), "a live view's memory was given out again")
         self.assert_equal(view, torch.arange(32.0, 64.0))
