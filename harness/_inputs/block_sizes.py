@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
 from harness._inputs.case import Case
 
 Make = Callable[..., torch.Tensor]  # takes the sizes of a shape
-Recipe = Callable[[Make, int], tuple[Any, ...]]  # gives the arguments for one size
+Recipe = Callable[[Make, int], tuple[object, ...]]  # gives the arguments for one size
 
 ALL_SIZES = (0, 1, 7, 16, 31, 32, 33, 65, 129, 257, 1025, 4099, 65_539)
 KEY_SIZES = (0, 33, 4099)  # the last is enough to stall a sum that is kept in half precision
@@ -24,15 +23,15 @@ def _index(count: int, limit: int) -> torch.Tensor:
     return (limit - 1 - torch.randint(max(limit, 1), (count,)) * (torch.arange(count) > 0)).clamp(min=0)
 
 
-def _rows(make: Make, n: int) -> tuple[Any, ...]:
+def _rows(make: Make, n: int) -> tuple[object, ...]:
     return make(3, n), 1
 
 
-def _columns(make: Make, n: int) -> tuple[Any, ...]:
+def _columns(make: Make, n: int) -> tuple[object, ...]:
     return make(n, 3), 0
 
 
-def _products(arguments: Callable[[Make, int, int, int], tuple[Any, ...]]) -> list[Recipe]:
+def _products(arguments: Callable[[Make, int, int, int], tuple[object, ...]]) -> list[Recipe]:
     """Each of a matrix product's three sizes in turn."""
     return [
         lambda make, n: arguments(make, n, 3, 2),
@@ -89,7 +88,7 @@ _ONE_TENSOR = ("clone", "zero_", "nonzero")
 
 
 def sized_samples(
-    name: str, makers: list[Make], sizes: Sequence[int], elementwise: dict[str, Any] | None
+    name: str, makers: list[Make], sizes: Sequence[int], elementwise: dict[str, object] | None
 ) -> Iterator[Case]:
     """`makers` give values in the op's domain: one for each operand of an elementwise op.
 

@@ -31,7 +31,7 @@ DEVICE = _Device()  # stands for the device under test
 _MAX_ARGUMENTS = 500  # characters
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(fn: Callable[[Any], object], tree: Any) -> Any:
     kind = type(tree)
     if kind is tuple or kind is list:
         return kind([map_leaves(fn, item) for item in tree])
@@ -40,7 +40,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: object) -> list[Any]:
     if isinstance(tree, (tuple, list)):
         return [leaf for item in tree for leaf in leaves(item)]
     return leaves(list(tree.values())) if isinstance(tree, dict) else [tree]
@@ -52,17 +52,17 @@ class Case:
     kwargs: dict[str, Any]
     operands: tuple[Operand, ...]
     form: str = "plain"  # what is awkward about it
-    fn: Callable[..., Any] | None = None  # in place of the subject's function
-    differentiable_part: Callable[[Any], Any] | None = None  # of the result
+    fn: Callable[..., object] | None = None  # in place of the subject's function
+    differentiable_part: Callable[[object], object] | None = None  # of the result
     finite_only: bool = False  # whether what becomes of NaN and infinity is left to the device
     targets: tuple[int, ...] = ()  # the operands that the call is meant to write
 
     @classmethod
-    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **fields: Any) -> Case:
+    def of(cls, args: Sequence[object], kwargs: Mapping[str, object] | None = None, **fields: Any) -> Case:
         """A case from arguments on CPU. Where one names CPU, it will name the device."""
         operands: list[Operand] = []
 
-        def abstract(leaf: Any) -> Any:
+        def abstract(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 operands.append(Operand.like(leaf))
                 return Slot(len(operands) - 1)
@@ -78,8 +78,8 @@ class Case:
         operands = tuple(changed.get(index, operand) for index, operand in enumerate(self.operands))
         return self.replace(operands=operands, form=form, **changes)
 
-    def bind(self, tensors: Sequence[Any], device: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def concrete(leaf: Any) -> Any:
+    def bind(self, tensors: Sequence[torch.Tensor], device: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def concrete(leaf: object) -> object:
             return tensors[leaf.index] if type(leaf) is Slot else device if leaf is DEVICE else leaf
 
         return map_leaves(concrete, self.args), map_leaves(concrete, self.kwargs)

@@ -105,7 +105,7 @@ class _CaseCheck:
             pass
         return True
 
-    def _clearly_differ(self, one: Any, other: Any) -> bool:
+    def _clearly_differ(self, one: object, other: torch.Tensor) -> bool:
         if not isinstance(one, torch.Tensor):
             return False
         if one.shape != other.shape:
@@ -130,12 +130,13 @@ class _CaseCheck:
     def _observe(self, case: Case, device: torch.device) -> Observation:
         return observe(self.subject, case, device, backward=self.backward)
 
-    def _require(self, *groups: Iterable[Any]) -> None:
+    def _require(self, *groups: Iterable[object]) -> None:
         support = self.suite._support
         for item in (item for group in groups for item in group):
-            sparse = isinstance(item, torch.Tensor) and item.layout is not torch.strided
-            if sparse and (reason := support.why_not("sparse" if item.is_sparse else "sparse_compressed")):
-                raise _CaseSkipped(reason)
+            if isinstance(item, torch.Tensor) and item.layout is not torch.strided:
+                feature = "sparse" if item.is_sparse else "sparse_compressed"
+                if reason := support.why_not(feature):
+                    raise _CaseSkipped(reason)
             dtype = item.dtype if isinstance(item, torch.Tensor) else item
             if isinstance(dtype, torch.dtype) and not support.may_use(dtype):
                 raise _CaseSkipped(support.why_not(dtype))

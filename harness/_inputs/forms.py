@@ -118,7 +118,7 @@ def _resized(name: str, *sizes: int) -> Form:
     return form
 
 
-def _resized_shape(arg: Any, old: int, new: int) -> Any:
+def _resized_shape(arg: object, old: int, new: int) -> object:
     if isinstance(arg, (tuple, list)) and all(type(item) is int for item in arg) and old > 3:
         return tuple(new if item == old else item for item in arg)
     return arg

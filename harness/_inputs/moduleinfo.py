@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,7 +13,10 @@ from harness._inputs.opinfo import torch_internals
 from harness._inputs.subject import Subject
 from harness._testing.compare import widen
 
-MODULES: dict[str, Any] = {info.name: info for info in torch_internals("common_modules").module_db}
+if TYPE_CHECKING:
+    from torch.testing._internal.common_modules import ModuleInfo, ModuleInput
+
+MODULES: dict[str, ModuleInfo] = {info.name: info for info in torch_internals("common_modules").module_db}
 
 
 def subject_of(name: str, dtype: torch.dtype) -> Subject:
@@ -35,7 +38,9 @@ def samples_of(name: str, dtype: torch.dtype, requires_grad: bool, limit: int) -
     ]
 
 
-def _case(info: Any, sample: Any, training: bool, dtype: torch.dtype, requires_grad: bool) -> Case:
+def _case(
+    info: ModuleInfo, sample: ModuleInput, training: bool, dtype: torch.dtype, requires_grad: bool
+) -> Case:
     made, given = sample.constructor_input, sample.forward_input
     module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
     if info.is_lazy:
@@ -57,7 +62,7 @@ def _case(info: Any, sample: Any, training: bool, dtype: torch.dtype, requires_g
     return Case.of([*arguments, state], fn=functools.partial(_call, module))
 
 
-def _unpacked(leaf: Any) -> Any:
+def _unpacked(leaf: object) -> object:
     return (
         torch.nn.utils.rnn.pad_packed_sequence(leaf)[0]
         if isinstance(leaf, torch.nn.utils.rnn.PackedSequence)
@@ -65,5 +70,10 @@ def _unpacked(leaf: Any) -> Any:
     )
 
 
-def _call(module: torch.nn.Module, args: Any, kwargs: Any, state: dict[str, torch.Tensor]) -> Any:
+def _call(
+    module: torch.nn.Module,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    state: dict[str, torch.Tensor],
+) -> object:
     return torch.func.functional_call(module, state, args, kwargs)

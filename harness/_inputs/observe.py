@@ -45,7 +45,7 @@ def observe(subject: Subject, case: Case, device: torch.device, *, backward: boo
     )
 
 
-def _gradients(subject: Subject, case: Case, placed: list[Placed], result: Any) -> list[Any]:
+def _gradients(subject: Subject, case: Case, placed: list[Placed], result: object) -> list[torch.Tensor]:
     result = case.differentiable_part(result) if case.differentiable_part else result
     outputs = [each for each in leaves(result) if isinstance(each, torch.Tensor) and each.requires_grad]
     outputs = [output.to_dense() for output in outputs]
@@ -76,14 +76,14 @@ def _coarse(values: torch.Tensor) -> torch.Tensor:
     return (values * 32).round() / 32
 
 
-def _to_host(output: Any) -> Any:
+def _to_host(output: object) -> object:
     if not isinstance(output, torch.Tensor):
         return output
     output = output.detach().cpu()
     return output if output.layout is torch.strided else output.to_dense()
 
 
-def _view(output: Any, placed: list[Placed]) -> View | None:
+def _view(output: object, placed: list[Placed]) -> View | None:
     if isinstance(output, torch.Tensor) and output.layout is torch.strided and output.numel():
         address = output.untyped_storage().data_ptr()
         for index, (tensor, memory) in enumerate(placed):

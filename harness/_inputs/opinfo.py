@@ -8,7 +8,7 @@ import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import numpy as np
@@ -21,6 +21,9 @@ from harness._inputs.operands import Operand
 from harness._inputs.subject import Subject
 from harness._inputs.unique_forms import CANONICAL, repeats_an_index
 from harness._vendor.tolerances import EXACT, Tolerance
+
+if TYPE_CHECKING:
+    from torch.testing._internal.opinfo.core import OpInfo
 
 _MAX_SAMPLES = 1500  # that are generated for one test to choose from
 _MAX_ELEMENTS = 100_000  # of a sample that is kept
@@ -36,7 +39,7 @@ def torch_internals(name: str) -> ModuleType:
 _database = torch_internals("common_methods_invocations")
 _core = torch_internals("opinfo.core")
 
-OPS: dict[str, Any] = {op.full_name: op for op in _database.op_db}
+OPS: dict[str, OpInfo] = {op.full_name: op for op in _database.op_db}
 
 
 def subject_of(name: str, dtype: torch.dtype, *, in_place: bool = False) -> Subject:
@@ -100,15 +103,15 @@ def block_samples(name: str, dtype: torch.dtype, requires_grad: bool, thorough: 
         )
 
 
-def _elementwise(op: Any) -> bool:
+def _elementwise(op: OpInfo) -> bool:
     return isinstance(op, (_core.UnaryUfuncInfo, _core.BinaryUfuncInfo))
 
 
-def _fixed_kwargs(op: Any, dtype: torch.dtype) -> dict[str, Any]:
+def _fixed_kwargs(op: OpInfo, dtype: torch.dtype) -> dict[str, Any]:
     return dict(op.sample_kwargs("cpu", dtype, torch.ones(1, dtype=dtype))[0])
 
 
-def _domains(op: Any, dtype: torch.dtype) -> list[dict[str, Any]]:
+def _domains(op: OpInfo, dtype: torch.dtype) -> list[dict[str, Any]]:
     if isinstance(op, _core.BinaryUfuncInfo):
         return [op.lhs_make_tensor_kwargs, op.rhs_make_tensor_kwargs]
     if isinstance(op, _core.UnaryUfuncInfo) and dtype.is_floating_point:
@@ -123,24 +126,24 @@ def _maker(dtype: torch.dtype, requires_grad: bool, **limits: Any) -> Make:
     )
 
 
-def _unseeded(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _unseeded(fn: Callable[..., object]) -> Callable[..., object]:
     """OpInfo hides a random op's draws behind a fixed seed. The harness needs to see that it draws."""
     if "wrapper_set_seed" not in getattr(getattr(fn, "__code__", None), "co_names", ()):
         return fn
 
     @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         with mock.patch.object(_database, "wrapper_set_seed", _just_call):
             return fn(*args, **kwargs)
 
     return call
 
 
-def _just_call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _just_call(fn: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return fn(*args, **kwargs)
 
 
-def _torch_tolerance(op: Any, dtype: torch.dtype) -> Tolerance:
+def _torch_tolerance(op: OpInfo, dtype: torch.dtype) -> Tolerance:
     """The loosest that torch's own tests allow this op, on any device."""
     loosest = EXACT
     for entry in op.decorators:

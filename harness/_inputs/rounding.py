@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -96,7 +95,7 @@ def _inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _wider(leaf: Any) -> Any:
+def _wider(leaf: object) -> object:
     if isinstance(leaf, torch.dtype) and _inexact(leaf):
         return torch.complex128 if leaf.is_complex else torch.float64
     return leaf

@@ -17,7 +17,7 @@ Canonical = Callable[[tuple[Any, ...], dict[str, Any], list[Any]], list[Any]]
 @dataclasses.dataclass(frozen=True)
 class Subject:
     name: str
-    fn: Callable[..., Any]
+    fn: Callable[..., object]
     dtype: torch.dtype
     floor: Tolerance = EXACT  # no tolerance is tighter than this
     canonical: Canonical | None = None

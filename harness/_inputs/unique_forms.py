@@ -29,7 +29,7 @@ def _picked(source: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tens
 
 
 def _values_and_indices(dim_position: int) -> Canonical:
-    def canonical(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+    def canonical(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if len(outputs) < 2:
             return outputs
         return [outputs[0], _picked(args[0], outputs[1], _argument(args, kwargs, dim_position, "dim", -1))]
@@ -37,7 +37,7 @@ def _values_and_indices(dim_position: int) -> Canonical:
     return canonical
 
 
-def _mode(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _mode(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """Any of the commonest values will do."""
     source, dim, (values, indices) = widen(args[0]), _argument(args, kwargs, 1, "dim", -1), outputs
     if not (source.dim() and source.numel()):
@@ -47,14 +47,14 @@ def _mode(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
     return [(source == widen(values)).sum(dim), _picked(source, indices, dim) == widen(values)]
 
 
-def _permutation(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _permutation(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     if kwargs.get("stable"):
         return outputs
     dim, indices = _argument(args, kwargs, 1, "dim", -1), outputs[-1]
     return [*outputs[:-1], _picked(args[0], indices, dim), indices.sort(dim).values]
 
 
-def _topk(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _topk(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     dim = _argument(args, kwargs, 2, "dim", -1)
     results = [outputs[0], _picked(args[0], outputs[1], dim)]
     if not _argument(args, kwargs, 4, "sorted", True):
@@ -62,7 +62,7 @@ def _topk(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
     return [*results, outputs[1].sort(dim).values.diff(dim=dim) == 0] if outputs[1].dim() else results
 
 
-def _unique(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _unique(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     if kwargs.get("sorted", True) and not widen(outputs[0]).isnan().any():
         return outputs
     return [widen(outputs[0]).flatten().sort().values]
@@ -73,22 +73,22 @@ def _rebuilt(left: torch.Tensor, middle: torch.Tensor, right: torch.Tensor) -> t
     return (left[..., :rank] * middle.unsqueeze(-2)) @ right[..., :rank, :]
 
 
-def _svd(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _svd(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [outputs[1], _rebuilt(outputs[0], outputs[1], outputs[2].mH)]
 
 
-def _sorted_eigenvalues(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _sorted_eigenvalues(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [part.sort().values for part in (outputs[0].real, outputs[0].imag)]
 
 
-def _eig(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _eig(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     values, vectors = outputs
     scaled = args[0].to(vectors.dtype) @ vectors - vectors * values.unsqueeze(-2)
     residual = scaled.abs() / (1 + values.abs().sum(-1)[..., None, None])
     return [*_sorted_eigenvalues(args, kwargs, outputs), residual, vectors.norm(dim=-2)]
 
 
-def _qr(args: Args, kwargs: Kwargs, outputs: list[Any]) -> list[Any]:
+def _qr(args: Args, kwargs: Kwargs, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     q, r = outputs
     return [r.abs(), q @ r, q.mH @ q] if q.dim() == r.dim() else [r.abs()]
 

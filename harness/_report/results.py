@@ -6,7 +6,6 @@ import collections
 import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Any
 
 OUTCOMES = ("passed", "failed", "crashed", "timed_out", "known_gap", "skipped", "not_run")
 FAILURES = ("failed", "crashed", "timed_out")
@@ -37,7 +36,7 @@ class Result:
     def suite(self) -> str:
         return self.id.partition("/")[0]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         fields = {name: getattr(self, name) for name in self.__slots__ if not name.startswith("gap")}
         return {"id": self.id, "suite": self.suite} | {name: value for name, value in fields.items() if value}
 
@@ -84,7 +83,7 @@ class Run:
                 for result in results:
                     result.cause = f"code that many kernels share: {symptom} on the form '{form}'"
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "format": _FORMAT,
             **self.about,

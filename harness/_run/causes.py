@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness._errors import GAP_CLOSED, Mismatch, headline
@@ -72,7 +73,7 @@ def _first_wrong_kernel(harness: DeviceHarness, replay: Callable[[], object]) ->
     return checker.cause
 
 
-def _comparable(func: Any, name: str, call: Any) -> bool:
+def _comparable(func: OpOverload, name: str, call: object) -> bool:
     if torch.Tag.nondeterministic_seeded in func.tags or _UNSPECIFIED.match(name):
         return False
     # A mode runs below the layer that resolves these bits, so it cannot read such a tensor.
@@ -90,7 +91,13 @@ class _KernelChecker(TorchDispatchMode):
         self.tolerances = support_of(harness).tolerances
         self.cause: str | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         call, name = (tuple(args), kwargs or {}), func.overloadpacket.__name__.rstrip("_")
         if self.cause or not any(map(self._on_device, leaves(call))) or not _comparable(func, name, call):
             return func(*call[0], **call[1])
@@ -111,7 +118,7 @@ class _KernelChecker(TorchDispatchMode):
             )
         return actual
 
-    def _on_device(self, leaf: Any) -> bool:
+    def _on_device(self, leaf: object) -> bool:
         place = leaf.device if isinstance(leaf, torch.Tensor) else leaf
         return isinstance(place, torch.device) and place.type == self.device.type
 
@@ -124,14 +131,14 @@ class _KernelChecker(TorchDispatchMode):
         memory = leaf.as_strided((leaf.untyped_storage().nbytes() // leaf.itemsize,), (1,), 0)
         return memory.to(CPU, copy=True).as_strided(leaf.shape, leaf.stride(), leaf.storage_offset())
 
-    def _differ(self, actual: Any, expected: Any) -> bool:
+    def _differ(self, actual: object, expected: torch.Tensor) -> bool:
         if not isinstance(actual, torch.Tensor) or actual.layout is not torch.strided:
             return False
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return True
         return bool(far_apart(self._on_cpu(actual), expected, self.tolerances.of(actual.dtype)).any())
 
-    def _copies_well(self, leaf: Any) -> bool:
+    def _copies_well(self, leaf: object) -> bool:
         """A kernel that falls back to CPU is only as good as the copies of its operands, both ways."""
         if not (isinstance(leaf, torch.Tensor) and self._on_device(leaf) and leaf.layout is torch.strided):
             return True

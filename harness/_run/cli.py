@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 from harness._errors import NEEDS_EXTRA, HarnessError
 from harness._ranks.watchdog import DEFAULT_LIMIT
@@ -71,7 +71,9 @@ def _run(arguments: argparse.Namespace) -> Run:
 
 
 @contextlib.contextmanager
-def _handling(number: int, handler: Any) -> Iterator[None]:
+def _handling(
+    number: int, handler: Callable[[int, FrameType | None], object] | signal.Handlers
+) -> Iterator[None]:
     earlier = signal.signal(number, handler)
     try:
         yield

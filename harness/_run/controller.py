@@ -11,14 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import pytest
 from xdist.scheduler import LoadScheduling  # type: ignore[import-untyped]
+from xdist.workermanage import WorkerController  # type: ignore[import-untyped]
 
 from harness._errors import HarnessError
 from harness._report.results import Result, Run
+from harness._run.messages import Manifest, Verdict
 from harness._run.options import Options
 from harness._run.worker_files import WorkerFiles
 
@@ -57,7 +58,7 @@ def run(options: Options, progress: Progress) -> Run:
 
 
 class _Scheduler(LoadScheduling):  # type: ignore[misc]
-    def check_schedule(self, node: Any, duration: float = 0) -> None:
+    def check_schedule(self, node: WorkerController, duration: float = 0) -> None:
         # The node may have died an instant ago. Its tests are handed on once that is noticed.
         with contextlib.suppress(OSError):
             super().check_schedule(node, duration)
@@ -85,7 +86,7 @@ class _Controller:
         self.run.merge_causes()
         return self.run
 
-    def _files(self, node: Any) -> WorkerFiles:
+    def _files(self, node: WorkerController) -> WorkerFiles:
         return WorkerFiles(self.folder, node.gateway.id)
 
     def _stop(self, why: str) -> None:
@@ -101,15 +102,15 @@ class _Controller:
         self._stop(why)
         pytest.exit("", returncode=1)
 
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> LoadScheduling:
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: object) -> LoadScheduling:
         return _Scheduler(config, log)
 
-    def pytest_configure_node(self, node: Any) -> None:
+    def pytest_configure_node(self, node: WorkerController) -> None:
         node.workerinput.update(options=dataclasses.asdict(self.options), folder=str(self.folder))
         self.live.add(node.gateway.id)
 
-    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
-        manifest = json.loads(self._files(node).manifest.read_text())
+    def pytest_xdist_node_collection_finished(self, node: WorkerController) -> None:
+        manifest: Manifest = json.loads(self._files(node).manifest.read_text())
         if "error" in manifest:
             self._abort(manifest["error"])
         if not self.collected:
@@ -122,7 +123,7 @@ class _Controller:
             self._abort("two workers collected different tests: give @cases its values in a fixed order")
         self.collected.add(node.gateway.id)
 
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
+    def pytest_testnodedown(self, node: WorkerController, error: object) -> None:
         self.live.discard(node.gateway.id)
         if error and node.gateway.id not in self.collected:
             log = self._files(node).read_log()
@@ -132,16 +133,16 @@ class _Controller:
         if fields := getattr(report, "verdict", None):
             self._record(report.nodeid, fields)
 
-    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         files, result = self._files(report.node), self.by_node_id[crashitem]
         outcome, message = files.crash_outcome()
         where = result.op or "/".join(result.id.split("/")[:2])
-        fields = {"outcome": outcome, "message": message, "cause": f"{where}: {message}"}
+        fields: Verdict = {"outcome": outcome, "message": message, "cause": f"{where}: {message}"}
         if result.gap:
             fields = {"outcome": "known_gap", "message": message, "reason": result.gap_reason}
         self._record(crashitem, fields | {"details": files.read_log(), "input": files.read_input()})
 
-    def _record(self, node_id: str, fields: dict[str, Any]) -> None:
+    def _record(self, node_id: str, fields: Verdict) -> None:
         result = self.by_node_id[node_id]
         for name, value in fields.items():
             setattr(result, name, value)

@@ -39,7 +39,7 @@ def instantiate_suites(
 
 
 def add_classes(harness: DeviceHarness, entries: Sequence[Entry], scope: MutableMapping[str, Any]) -> None:
-    bodies: dict[str, dict[str, Any]] = {}
+    bodies: dict[str, dict[str, object]] = {}
     for entry in entries:
         title = "".join(word.capitalize() for word in re.split(r"[\W_]", entry.suite.name))
         body = bodies.setdefault(f"Test{title}{harness.device_type.upper()}", {})

@@ -18,6 +18,7 @@ import pytest
 
 from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline, suggest
 from harness._ranks.watchdog import START_LIMIT, watchdog
+from harness._run.messages import Listing, Manifest, Verdict
 from harness._run.options import Options
 from harness._run.worker_files import FATAL, WorkerFiles
 from harness._vendor.targets import load_target
@@ -112,21 +113,23 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        manifest = {"error": self.error} if self.error else self._manifest(session.items)
+        manifest: Manifest = {"error": self.error} if self.error else self._manifest(session.items)
         self.files.manifest.write_text(json.dumps(manifest))
         gc.freeze()
         gc.enable()
         watchdog.cancel()
 
-    def _manifest(self, items: list[pytest.Item]) -> dict[str, Any]:
+    def _manifest(self, items: list[pytest.Item]) -> Manifest:
         import torch
 
-        tests = {item.nodeid: _identity(_entry_of(item)) for item in items}
+        tests = {item.nodeid: _listing(_entry_of(item)) for item in items}
         running = {test["id"] for test in tests.values()}
         return {
             "about": {"device": self.harness.device_type, "torch": str(torch.__version__)},
             "tests": tests,
-            "gaps_elsewhere": {e.id: e.gap[:2] for e in self.entries if e.gap and e.id not in running},
+            "gaps_elsewhere": {
+                e.id: [e.gap.pattern, e.gap.reason] for e in self.entries if e.gap and e.id not in running
+            },
         }
 
     def pytest_runtest_logstart(self) -> None:
@@ -149,7 +152,7 @@ class Worker:
         assert call.when != "collect"
         return pytest.TestReport(item.nodeid, ("", None, ""), {}, "passed", None, call.when, verdict=result)
 
-    def _result(self, entry: Entry, error: BaseException | None) -> dict[str, Any]:
+    def _result(self, entry: Entry, error: BaseException | None) -> Verdict:
         if error is None:
             return {"outcome": "passed"}
         if isinstance(error, pytest.skip.Exception):
@@ -173,14 +176,21 @@ class Worker:
         watchdog.restart()
         return result | {"outcome": "failed", "cause": _printable(likely_cause(self.harness, entry, error))}
 
-    def _failure(self, error: BaseException) -> dict[str, Any]:
+    def _failure(self, error: BaseException) -> Verdict:
+        from harness._inputs.check import FailedCase
+
         sys.stdout.flush()
         sys.stderr.flush()
         output = self.files.read_log()
         details = _trace(error) + (f"\noutput:\n{output}" if output else "")
-        found = {"message": headline(error), "details": details, "input": getattr(error, "call", "")}
-        found = {name: _printable(str(text)) for name, text in found.items()}
-        return found | ({"form": error.form, "size": error.size} if hasattr(error, "replay") else {})  # type: ignore[attr-defined]
+        found: Verdict = {
+            "message": _printable(headline(error)),
+            "details": _printable(details),
+            "input": _printable(str(getattr(error, "call", ""))),
+        }
+        if isinstance(error, FailedCase):
+            found |= {"form": error.form, "size": error.size}
+        return found
 
 
 def _entry_of(item: Any) -> Entry:
@@ -188,8 +198,8 @@ def _entry_of(item: Any) -> Entry:
     return entry
 
 
-def _identity(entry: Entry) -> dict[str, str]:
-    gap = {"gap": entry.gap.pattern, "gap_reason": entry.gap.reason} if entry.gap else {}
+def _listing(entry: Entry) -> Listing:
+    gap: Listing = {"gap": entry.gap.pattern, "gap_reason": entry.gap.reason} if entry.gap else {}
     dtype = str(entry.params.get("dtype", "")).removeprefix("torch.")
     return {"id": entry.id, "op": str(entry.params.get("op", "")), "dtype": dtype, **gap}
 

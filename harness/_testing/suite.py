@@ -48,7 +48,7 @@ class Suite(NamedSuite):
             if reason := self._support.why_not(need):
                 raise unittest.SkipTest(reason)
 
-    def assert_close(self, actual: Any, expected: Any, *, slack: float = 1.0) -> None:
+    def assert_close(self, actual: object, expected: object, *, slack: float = 1.0) -> None:
         """Check device tensors against CPU tensors: device, dtype, shape and values.
 
         Lists, tuples and dicts are compared item by item. In place of a tensor, `expected` may hold its
@@ -56,11 +56,11 @@ class Suite(NamedSuite):
         """
         self._compare(actual, expected, slack, "the result")
 
-    def assert_equal(self, actual: Any, expected: Any) -> None:
+    def assert_equal(self, actual: object, expected: object) -> None:
         """`assert_close` with no tolerance, for values that were only moved."""
         self._compare(actual, expected, 0.0, "the result")
 
-    def _compare(self, actual: Any, expected: Any, slack: float, what: str) -> None:
+    def _compare(self, actual: object, expected: object, slack: float, what: str) -> None:
         if isinstance(actual, torch.Tensor):
             if not isinstance(expected, torch.Tensor):
                 expected = torch.tensor(expected, dtype=actual.dtype)
@@ -86,7 +86,7 @@ class Suite(NamedSuite):
         check_metadata(actual, expected, what)
         check_values(actual.detach(), expected.detach(), EXACT, what)
 
-    def _like_cpu(self, program: Callable[[torch.device], Any], *, slack: float = 1.0) -> None:
+    def _like_cpu(self, program: Callable[[torch.device], object], *, slack: float = 1.0) -> None:
         """Run `program` on CPU and on the device, from the same state of CPU's generator, and compare."""
         state = torch.get_rng_state()
         expected = program(torch.device("cpu"))
@@ -106,7 +106,7 @@ def cases(
     /,
     *,
     quick: bool | Callable[..., bool] = True,
-    **axes: Iterable[Any],
+    **axes: Iterable[object],
 ) -> Callable[[_F], _F]:
     """Make one test for each combination of the values of `axes`, which it gets as keyword arguments.
 

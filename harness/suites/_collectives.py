@@ -219,7 +219,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_objects(self) -> None:
-        def object_of(rank: int) -> Any:
+        def object_of(rank: int) -> object:
             fake = faker.Faker("ja_JP" if rank % 2 else "en_US")
             fake.seed_instance(rank)
             return {"name": fake.name(), "words": fake.words(1 + 20 * rank)}

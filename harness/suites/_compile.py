@@ -12,6 +12,8 @@ from torch import nn
 from harness._ranks.watchdog import watchdog
 from harness._testing.suite import Suite, cases
 
+_Wrapper = Callable[[Callable[..., torch.Tensor]], Callable[..., torch.Tensor]]
+
 _BACKENDS = ("eager", "aot_eager")
 _TIMEOUT_FACTOR = 10  # times the usual limit: a backend may run a C++ compiler
 
@@ -28,7 +30,7 @@ def _mutating(x: torch.Tensor) -> torch.Tensor:
 class Compile(Suite):
     """`torch.compile` and `torch.export` give what eager mode gives on CPU."""
 
-    def _compiled_like_cpu(self, program: Callable[..., Any], **options: Any) -> None:
+    def _compiled_like_cpu(self, program: Callable[[torch.device, _Wrapper], object], **options: Any) -> None:
         """`program` takes the device, and a function to pass its code through."""
         watchdog.allow(_TIMEOUT_FACTOR)
         torch.compiler.reset()
@@ -38,7 +40,7 @@ class Compile(Suite):
     def _trains(self, **options: Any) -> None:
         self.require("autograd")
 
-        def program(device: torch.device, wrap: Callable[..., Any]) -> Any:
+        def program(device: torch.device, wrap: _Wrapper) -> object:
             model = _model().to(device)
             output = wrap(model)(torch.randn(4, 5).to(device))
             return output, torch.autograd.grad(output.square().mean(), list(model.parameters()))
@@ -51,7 +53,7 @@ class Compile(Suite):
 
     @cases(backend=_BACKENDS, quick=lambda backend: backend == "aot_eager")
     def test_views_and_mutation(self, backend: str) -> None:
-        def program(device: torch.device, wrap: Callable[..., Any]) -> Any:
+        def program(device: torch.device, wrap: _Wrapper) -> object:
             x = torch.randn(4, 6).to(device)
             return wrap(_mutating)(x[:, 1:4]), x
 
@@ -59,7 +61,7 @@ class Compile(Suite):
 
     @cases(backend=_BACKENDS, quick=False)
     def test_dynamic_shapes(self, backend: str) -> None:
-        def program(device: torch.device, wrap: Callable[..., Any]) -> Any:
+        def program(device: torch.device, wrap: _Wrapper) -> object:
             fn = wrap(lambda x: x.softmax(1).sum(0) / len(x))
             return [fn(torch.randn(size, 3).to(device)) for size in (2, 33)]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import torch
 
@@ -137,7 +136,7 @@ class Copies(Suite):
         )
 
     def test_within_one_storage(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             tensor = torch.arange(24.0).view(4, 6).to(device)
             tensor[0].copy_(tensor[3])
             tensor[:, 1].copy_(tensor[:, 4])

@@ -34,7 +34,7 @@ def loss_of(model: nn.Module, rank: int, step: int, device: torch.device = CPU) 
     return output.square().mean()
 
 
-def sgd(parameters: Iterable[Any]) -> torch.optim.Optimizer:
+def sgd(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     return torch.optim.SGD(parameters, lr=LEARNING_RATE, momentum=0.5)
 
 

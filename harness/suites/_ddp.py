@@ -25,7 +25,7 @@ class _Branching(nn.Module):
         super().__init__()
         self.used, self.unused = new_model(), new_model()
 
-    def forward(self, inputs: torch.Tensor) -> Any:
+    def forward(self, inputs: torch.Tensor) -> object:
         return self.used(inputs)
 
 

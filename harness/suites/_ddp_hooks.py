@@ -6,6 +6,7 @@ This module has no `from __future__ import annotations`: DDP checks a hook's ann
 import importlib
 import unittest
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -43,16 +44,16 @@ _OPTIMIZING = ("optimizer_overlap", "optimizer_in_backward", "zero_step", "zero_
 _HOOKS = (*_AVERAGING, "powerSGD", "batched_powerSGD", "post_localSGD", "noop", *_OPTIMIZING)
 
 
-def _hooks(module: str) -> Any:
+def _hooks(module: str) -> ModuleType:
     return importlib.import_module(f"torch.distributed.algorithms.ddp_comm_hooks.{module}")
 
 
-def _users_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
+def _users_hook(state: int, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
     work: Any = dist.all_reduce(bucket.buffer(), async_op=True)
     return work.get_future().then(lambda done: done.value()[0] / state)  # type: ignore[no-any-return]
 
 
-def _averaging_hook(name: str) -> Callable[..., Any]:
+def _averaging_hook(name: str) -> Callable[..., torch.futures.Future[torch.Tensor]]:
     default = _hooks("default_hooks")
     if name.startswith("renamed_"):  # DDP refuses these by their names alone, so the arithmetic can be tested
         hook = _averaging_hook(name.removeprefix("renamed_"))

@@ -18,7 +18,7 @@ class Factories(Suite):
 
     @cases(dtype=ALL)
     def test_constants(self, dtype: torch.dtype) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             options: Any = {"dtype": dtype, "device": device}
             return [
                 (torch.zeros(shape, **options), torch.ones(shape, **options), torch.full(shape, 3, **options))
@@ -35,11 +35,11 @@ class Factories(Suite):
 
     @cases(dtype=[torch.int64, torch.float64, torch.complex128, torch.float32])
     def test_fill_value_is_exact(self, dtype: torch.dtype) -> None:
-        numbers: list[Any] = [2**24 + 1, -(2**32 + 1), 2**53 + 1, 2**63 - 1]
+        numbers: list[complex] = [2**24 + 1, -(2**32 + 1), 2**53 + 1, 2**63 - 1]
         if dtype is not torch.int64:
             numbers = [0.1, 1 + 2**-40, float("inf"), float("nan"), *([0.1 - 2j] if dtype.is_complex else [])]
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             made = [torch.full((3,), number, dtype=dtype, device=device) for number in numbers]
             return made + [torch.empty(3, dtype=dtype, device=device).fill_(number) for number in numbers]
 
@@ -49,7 +49,7 @@ class Factories(Suite):
     def test_scalar_argument_is_exact(self, kind: str, dtype: torch.dtype) -> None:
         number = 2**53 + 1 if dtype is torch.int64 else 0.1
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             numbers = torch.tensor(
                 [0, number], dtype=dtype, device=device if kind == "device_tensor" else "cpu"
             )
@@ -71,7 +71,7 @@ class Factories(Suite):
         expect(filled.cpu().signbit().all(), "fill_(-0.0) wrote +0.0")
 
     def test_ranges(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             return [
                 torch.arange(33, device=device),
                 torch.arange(10, -7, -3, device=device),
@@ -110,7 +110,7 @@ class Factories(Suite):
         wanted = getattr(torch, memory_format)
         shape = (2, 3, 4, 5, 6)[: 5 if memory_format.endswith("3d") else 4]
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             made = torch.empty(shape, device=device, memory_format=wanted).fill_(1)
             plain = torch.ones(shape, device=device)
             others = [torch.empty_like(made), made.clone(), plain.contiguous(memory_format=wanted)]
@@ -120,7 +120,7 @@ class Factories(Suite):
         self._like_cpu(program)
 
     def test_like_keeps_a_dense_layout(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             base = torch.ones(2, 3, 4, device=device)
             sources = base.permute(2, 0, 1), base[:, :, ::2], base[:1].expand(5, 3, 4)
             return [(torch.ones_like(each), torch.empty_like(each).stride()) for each in sources]

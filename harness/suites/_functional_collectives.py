@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,16 +12,18 @@ import torch.distributed as dist
 from harness._testing.suite import cases, on_ranks
 from harness.suites._ranks import REDUCTIONS, _OnRanks, contribution, reduced
 
+_Collective = Callable[[torch.Tensor], torch.Tensor]
+
 _MODES = ("eager", "aot_eager")
 
 
-def _functional() -> Any:
+def _functional() -> ModuleType:
     from torch.distributed import _functional_collectives
 
     return _functional_collectives
 
 
-def _in_mode(mode: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+def _in_mode(mode: str, fn: _Collective) -> _Collective:
     if mode == "eager":
         return fn
     # Ranks may be threads, so only this function's old graphs are dropped: they name a group now gone.
@@ -28,14 +31,14 @@ def _in_mode(mode: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(fn, backend=mode, fullgraph=True)
 
 
-def _quick(mode: str, reduction: str = "sum", **others: Any) -> bool:
+def _quick(mode: str, reduction: str = "sum", **others: object) -> bool:
     return mode == "eager" or reduction == "sum"
 
 
 class FunctionalCollectives(_OnRanks):
     """`torch.ops._c10d_functional` and its wrappers, eager and compiled. They leave their input alone."""
 
-    def _all_reduce(self, interface: str, reduction: str, group: Any) -> Callable[..., Any]:
+    def _all_reduce(self, interface: str, reduction: str, group: Any) -> _Collective:
         ops, functional, name = torch.ops._c10d_functional, _functional(), group.group_name
         if interface == "op":
             return lambda x: ops.wait_tensor(ops.all_reduce(x, reduction, name)) * 2

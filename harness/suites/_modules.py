@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -60,7 +59,7 @@ class Modules(Suite):
     def test_packed_sequence(self, layer: str) -> None:
         self.require("autograd")
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             model = getattr(nn, layer)(3, 4, num_layers=2, bidirectional=True).to(device)
             packed = nn.utils.rnn.pack_padded_sequence(
                 torch.randn(5, 3, 3).to(device), torch.tensor([5, 3, 2])
@@ -72,7 +71,7 @@ class Modules(Suite):
 
     @cases(dtype=FLOATS)
     def test_running_statistics(self, dtype: torch.dtype) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             model = nn.BatchNorm2d(3, momentum=0.3).to(device, dtype)
             for _ in range(3):
                 model((torch.randn(2, 3, 2, 2) * 2 + 1).to(device, dtype))
@@ -100,7 +99,7 @@ class Modules(Suite):
     def test_optimizer_made_before_to_still_trains(self) -> None:
         self.require("autograd")
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             model = _tied()
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             model.to(device)(torch.tensor([1, 3], device=device)).square().mean().backward()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import unittest
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,11 +19,14 @@ from harness._inputs.subject import Subject
 from harness._testing.compare import widen
 from harness._testing.suite import Params, Suite, cases
 
+if TYPE_CHECKING:
+    from torch.testing._internal.opinfo.core import OpInfo
+
 _COMMON = (torch.float32, torch.int64, torch.complex64)
 _USUAL = (*_COMMON, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.uint8, torch.bool)
 
 
-def _pairs(dtypes_of: Callable[[Any], Iterable[torch.dtype]]) -> Callable[[], Iterator[Params]]:
+def _pairs(dtypes_of: Callable[[OpInfo], Iterable[torch.dtype]]) -> Callable[[], Iterator[Params]]:
     def pairs() -> Iterator[Params]:
         from harness._inputs.opinfo import OPS
 
@@ -34,15 +37,19 @@ def _pairs(dtypes_of: Callable[[Any], Iterable[torch.dtype]]) -> Callable[[], It
     return pairs
 
 
-def _forward_dtypes(op: Any) -> Iterable[torch.dtype]:
+def _forward_dtypes(op: OpInfo) -> Iterable[torch.dtype]:
     # Not the device's own lists: for the name "hpu", those are Gaudi's. An op that CPU lacks gets one
     # test, which is skipped and says so.
     return op.supported_dtypes("cpu") or [torch.float32]
 
 
-def _backward_dtypes(op: Any) -> Iterable[torch.dtype]:
+def _backward_dtypes(op: OpInfo) -> Iterable[torch.dtype]:
     dtypes = op.supported_backward_dtypes("cpu") if op.supports_autograd else ()
     return [dtype for dtype in dtypes if (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1]
+
+
+def _in_place_dtypes(op: OpInfo) -> Iterable[torch.dtype]:
+    return () if op.inplace_variant is None else op.supported_dtypes("cpu")
 
 
 def _quick_forward(op: str, dtype: torch.dtype) -> bool:
@@ -76,7 +83,7 @@ class Ops(Suite):
         chosen = self._cases(subject, _depth(subject, forward=False), requires_grad=True)
         check_cases(self, subject, [case for case in chosen if not _tied(subject, case)], backward=True)
 
-    @cases(_pairs(lambda op: op.supported_dtypes("cpu") if op.inplace_variant else ()), quick=_quick_variant)
+    @cases(_pairs(_in_place_dtypes), quick=_quick_variant)
     def test_in_place(self, op: str, dtype: torch.dtype) -> None:
         subject = self._subject(op, dtype, in_place=True)
         check_cases(self, subject, self._cases(subject, _depth(subject, forward=False), in_place=True))

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from harness._inputs.operands import awkward, random_values
+from harness._inputs.operands import Placed, awkward, random_values
 from harness._testing.suite import Params, Suite, cases
 
 # Options that take other paths through each optimizer, beside its defaults.
-_OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, dict[str, object]] = {
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
     "Adam": {"amsgrad": True, "weight_decay": 0.1, "maximize": True},
     "AdamW": {"betas": (0.8, 0.9), "weight_decay": 0.3, "eps": 0.1},
@@ -26,7 +25,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "RMSprop": {"momentum": 0.5, "centered": True},
     "Rprop": {"etas": (0.25, 1.5)},
 }
-_FOREACH: dict[str, tuple[Any, ...]] = {  # "list" stands for a further list of tensors
+_FOREACH: dict[str, tuple[object, ...]] = {  # "list" stands for a further list of tensors
     "add": ("list",),
     "sub": (2.5,),
     "mul": ([2.0, -1.0, 0.5, 3.0],),
@@ -79,7 +78,7 @@ class Optimizers(Suite):
             [{"foreach": False}, {"foreach": False} if implementation == "single" else {implementation: True}]
         )
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             choice, results = next(choices), []
             for options in ({}, _OPTIONS[optimizer]):
                 parameters = _parameters(device, dtype)
@@ -110,8 +109,8 @@ class Optimizers(Suite):
 
     @cases(function=_FOREACH, form=["contiguous", "sliced"])
     def test_foreach(self, function: str, form: str) -> None:
-        def program(device: torch.device) -> Any:
-            def placed() -> list[Any]:
+        def program(device: torch.device) -> object:
+            def placed() -> list[Placed]:
                 return [awkward(random_values(shape, torch.float32), form).place(device) for shape in _SHAPES]
 
             targets = placed()
@@ -127,7 +126,7 @@ class Optimizers(Suite):
 
     @cases(norm=["1", "2", "inf"], implementation=["single", "foreach"])
     def test_clip_grad_norm(self, norm: str, implementation: str) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             parameters = _parameters(device)
             _give_gradients(parameters)
             total = torch.nn.utils.clip_grad_norm_(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -16,10 +15,11 @@ from harness._testing.suite import Suite, expect
 class Profiler(Suite):
     """`torch.profiler` sees the device's ops, and changes no result."""
 
-    def _profiled(self) -> Any:
+    def _profiled(self) -> profile:
         values = torch.randn(3, 5)
         matrix = values.to(self.device)
-        with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        profiler = profile(activities=[ProfilerActivity.CPU], record_shapes=True)
+        with profiler:
             with record_function("a step"):
                 result = torch.mm(matrix, matrix.t())
             self.harness.synchronize()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import unittest
-from typing import Any
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +23,13 @@ _WITH_GENERATOR = [name for name, draw in DRAWS.items() if draw.takes_generator]
 class Random(Suite):
     """Distributions, seeds, generators and their states."""
 
-    def _draw(self, name: str = "randn", count: int = 257, **generator: Any) -> list[float]:
+    def _draw(self, name: str = "randn", count: int = 257, **generator: torch.Generator) -> list[float]:
         return DRAWS[name].fn(torch.empty(count, device=self.device), **generator).tolist()
 
     def _generator(self, seed: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(seed)
 
-    def _states(self) -> Any:
+    def _states(self) -> ModuleType:
         return torch if self.device.type == "cpu" else self.module
 
     def _require_own_generator(self) -> None:
@@ -195,7 +195,7 @@ class Random(Suite):
         self.assert_close(torch.autograd.grad(dropped.sum(), ones)[0].t(), dropped.cpu())
 
     def test_dropout_at_its_limits(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             x = torch.randn(33).to(device)
             fused = [
                 torch.native_dropout(x, p, train) for p, train in [(0.5, False), (0.0, True), (1.0, True)]

@@ -31,7 +31,7 @@ print([tensor.tolist() for tensor in torch.load(sys.argv[1], map_location="cpu",
 """
 
 
-def _saved(value: Any, **options: Any) -> io.BytesIO:
+def _saved(value: object, **options: Any) -> io.BytesIO:
     file = io.BytesIO()
     torch.save(value, file, **options)
     file.seek(0)
@@ -58,7 +58,7 @@ class _Rebuilt:
     def __init__(self, path: str, values: torch.Tensor, device: torch.device, requires_grad: bool) -> None:
         self.path, self.values, self.device, self.requires_grad = path, values, device, requires_grad
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         values = self.values
         if self.path == "numpy":  # which has no bfloat16
             values = (values.float() if values.dtype is torch.bfloat16 else values).numpy()  # type: ignore[assignment]
@@ -109,7 +109,7 @@ class Serialization(Suite):
 
     @cases(way=_KEEP_SHARING)
     def test_views_still_share(self, way: str) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             base = torch.arange(12.0).to(device)
             loaded = _WAYS[way]([base, base[3:9].view(2, 3).t(), base[::5]])
             loaded[1].add_(100)

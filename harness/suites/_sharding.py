@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,11 +10,14 @@ from harness._testing.suite import cases, on_ranks
 from harness.suites._data_parallel import LEARNING_RATE, _DataParallel, batch, gradients_of, new_model, sgd
 from harness.suites._ranks import contribution, reduced
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 
 class Sharding(_DataParallel):
     """ZeRO, FSDP and DTensor against one CPU process."""
 
-    def _mesh(self, *shape: int) -> Any:
+    def _mesh(self, *shape: int) -> DeviceMesh:
         from torch.distributed.device_mesh import init_device_mesh
 
         names = ("outer", "inner") if shape else None
@@ -58,7 +61,7 @@ class Sharding(_DataParallel):
         with FullyShardedDataParallel.summon_full_params(model, writeback=False):
             self._check_trained(parameter.clone() for parameter in model.parameters())
 
-    def _fully_sharded(self, mesh: Any) -> None:
+    def _fully_sharded(self, mesh: DeviceMesh) -> None:
         from torch.distributed.fsdp import fully_shard
 
         model: Any = new_model().to(self.device)

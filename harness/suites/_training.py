@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,7 @@ class _Sequence(nn.Module):
         super().__init__()
         self.embed, self.layer, self.head = nn.Embedding(12, 16), layer, nn.Linear(16, 3)
 
-    def forward(self, tokens: torch.Tensor) -> Any:
+    def forward(self, tokens: torch.Tensor) -> object:
         hidden = self.layer(self.embed(tokens))
         return self.head((hidden[0] if isinstance(hidden, tuple) else hidden).mean(1))
 
@@ -49,7 +48,7 @@ class Training(Suite):
         self,
         job: str,
         device: torch.device,
-        optimizer_of: Any,
+        optimizer_of: Callable[[Iterator[nn.Parameter]], torch.optim.Optimizer],
         steps: int,
         autocast: torch.dtype | None = None,
     ) -> tuple[nn.Module, list[torch.Tensor]]:
@@ -67,7 +66,7 @@ class Training(Suite):
 
     @cases(job=_JOBS)
     def test_first_steps_match_cpu(self, job: str) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             model, losses = self._train(
                 job, device, lambda each: torch.optim.SGD(each, 0.05, momentum=0.9), 3
             )
@@ -87,7 +86,7 @@ class Training(Suite):
         expect(last < first / 10, f"the loss went only from {first:.3f} to {last:.3f}")
 
     def test_gradients_accumulate(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             model, inputs = _JOBS["mlp"]()
             for batch in inputs.to(device).split(5):
                 model.to(device)(batch).square().sum().backward()
@@ -96,7 +95,7 @@ class Training(Suite):
         self._like_cpu(program, slack=10)
 
     def test_gradient_penalty(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             model, inputs = _JOBS["mlp"]()
             inputs = inputs.to(device).requires_grad_()
             (slope,) = torch.autograd.grad(model.to(device)(inputs).square().sum(), inputs, create_graph=True)

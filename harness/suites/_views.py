@@ -44,7 +44,7 @@ _NEEDS = {"dtype": torch.int32} | dict.fromkeys(
 )
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _geometry(tensor: torch.Tensor) -> tuple[object, ...]:
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
 
 
@@ -76,7 +76,7 @@ class Views(Suite):
     def test_shares_memory(self, view: str) -> None:
         self.require(_NEEDS.get(view, torch.float32))
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             memory = torch.arange(40.0).to(device)
             part = _VIEWS[view](memory[8:32].view(4, 6))
             seen = [_geometry(part), _shared(part, memory), part.data_ptr() - memory.data_ptr(), part.clone()]
@@ -91,7 +91,7 @@ class Views(Suite):
 
     @cases(chain=range(12))
     def test_random_chain(self, chain: int) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             choose = random.Random(chain)
             tensors = [random_values((4, 5, 6), torch.float32).round().to(device)]
             for _ in range(12):
@@ -104,7 +104,7 @@ class Views(Suite):
         self._like_cpu(program, slack=0)
 
     def test_assignment(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             x = torch.zeros(4, 5, device=device)
             x[1:][0, 2] = 7
             x[:, 3] = torch.arange(4.0, device=device)
@@ -116,7 +116,7 @@ class Views(Suite):
         self._like_cpu(program)
 
     def test_elementwise_ops_keep_a_dense_layout(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             x = torch.ones(2, 3, 4, 5).to(device, memory_format=torch.channels_last)
             resized = [op(x, out=x.new_empty(0)) for op in (torch.abs, torch.neg)]
             return [result.stride() for result in (x + x, x.relu(), x * 2, x.to(torch.int64), *resized)]
@@ -132,7 +132,7 @@ class Views(Suite):
             torch.ones(4, device=self.device).as_strided((4,), (1,), 2**20)
 
     def test_set(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             source: Any = torch.arange(12.0).to(device)
             by_tensor, by_storage, by_geometry, emptied = (torch.ones(1, device=device) for _ in range(4))
             by_tensor.set_(source[2::3])
@@ -152,7 +152,7 @@ class Views(Suite):
         self._like_cpu(program, slack=0)
 
     def test_resize_keeps_values_and_views(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             tensor = torch.arange(6).to(device)
             view, tail = tensor[2:5], tensor[4:]
             tensor.resize_(50, 40).view(-1)[6:] = -1
@@ -171,7 +171,7 @@ class Views(Suite):
         )
 
     def test_out_of_another_size_is_resized(self) -> None:
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             x = torch.arange(6.0).view(2, 3).to(device)
             outs = [torch.zeros(shape, device=device) for shape in [(1,), (3, 2), (6,), (4, 4), (0, 3)]]
             for out in outs:
@@ -183,7 +183,7 @@ class Views(Suite):
     def test_write_through_a_view_is_seen_by_autograd(self) -> None:
         self.require("autograd")
 
-        def program(device: torch.device) -> Any:
+        def program(device: torch.device) -> object:
             leaf = torch.arange(6.0).to(device).requires_grad_()
             result = leaf * 2
             result.view(2, 3)[:, 1].mul_(leaf[:2])
