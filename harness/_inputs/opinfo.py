@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator
@@ -127,11 +126,11 @@ def _maker(dtype: torch.dtype, requires_grad: bool, **limits: Any) -> Make:
 
 
 def _unseeded(fn: Callable[..., object]) -> Callable[..., object]:
-    """OpInfo hides a random op's draws behind a fixed seed. The harness needs to see that it draws."""
-    if "wrapper_set_seed" not in getattr(getattr(fn, "__code__", None), "co_names", ()):
-        return fn
+    """`fn`, without the fixed seed that OpInfo gives a random op. The harness needs to see that it draws.
 
-    @functools.wraps(fn)
+    torch's own tests may share this process, so the seeding is off only during the call.
+    """
+
     def call(*args: object, **kwargs: object) -> object:
         with mock.patch.object(_database, "wrapper_set_seed", _just_call):
             return fn(*args, **kwargs)
