@@ -34,6 +34,7 @@ class Suite(NamedSuite):
     _replayable: ClassVar[bool] = False
 
     def __init__(self, harness: DeviceHarness) -> None:
+        """Bind the suite to a loaded device. The harness makes one instance for each test and rank."""
         self.harness = harness
         #: The device to test. On a rank, that rank's own.
         self.device = harness.device
@@ -43,7 +44,10 @@ class Suite(NamedSuite):
         self._support = support_of(harness)
 
     def require(self, *needs: str | torch.dtype) -> None:
-        """Skip this test, with the reason, unless all these features and dtypes are to be tested."""
+        """Skip this test, with the reason, unless all these features and dtypes are to be tested.
+
+        A feature is a name that `DeviceHarness.unsupported` may hold: `self.require("streams", torch.int8)`.
+        """
         for need in needs:
             if reason := self._support.why_not(need):
                 raise unittest.SkipTest(reason)
@@ -57,7 +61,7 @@ class Suite(NamedSuite):
         self._compare(actual, expected, slack, "the result")
 
     def assert_equal(self, actual: object, expected: object) -> None:
-        """`assert_close` with no tolerance, for values that were only moved."""
+        """Check as `assert_close` does, but with no tolerance: for values that were only moved."""
         self._compare(actual, expected, 0.0, "the result")
 
     def _compare(self, actual: object, expected: object, slack: float, what: str) -> None:

@@ -69,16 +69,19 @@ class Autocast(Suite):
 
     @cases(call=_LOWERED, dtype=_LOW)
     def test_lowers(self, call: str, dtype: torch.dtype) -> None:
+        """Matrix products and convolutions run in the autocast dtype."""
         self._check(_LOWERED[call], torch.float32, dtype, dtype)
 
     @cases(call=[*_WIDENED, *_WIDENED_ON_CUDA], dtype=_LOW)
     def test_widens(self, call: str, dtype: torch.dtype) -> None:
+        """Losses and other ops that need precision run in float32."""
         if call in _WIDENED_ON_CUDA:
             self.require("cuda_autocast_policy")
         self._check((_WIDENED | _WIDENED_ON_CUDA)[call], dtype, dtype, torch.float32)
 
     @cases(dtype=_LOW)
     def test_leaves_the_rest_alone(self, dtype: torch.dtype) -> None:
+        """Other ops, and ops outside an enabled region, keep their usual dtypes."""
         wide, low = self._matrix().to(self.device), self._matrix(dtype).to(self.device)
         with torch.autocast(self.device.type, dtype=dtype):
             results = [wide + wide, low.relu(), wide + low, torch.cat([low, wide]), low.long().sum()]
@@ -97,6 +100,7 @@ class Autocast(Suite):
         self.assert_equal([result.dtype for result in results], expected)
 
     def test_leaves_float64_alone(self) -> None:
+        """A float64 matrix product is not cast down."""
         self.require(torch.float64, torch.bfloat16)
         self._check(_LOWERED["mm"], torch.float64, torch.bfloat16, torch.float64)
 
@@ -128,6 +132,7 @@ class Autocast(Suite):
         scaler.update()
 
     def test_scaler_unscales_and_grows(self) -> None:
+        """`GradScaler` unscales the gradients, and doubles its scale at each growth interval."""
         self.require("grad_scaler", "autograd")
         scaler = torch.amp.GradScaler(self.device.type, init_scale=8.0, growth_interval=2)
         weight, gradient, scales = (
@@ -142,6 +147,7 @@ class Autocast(Suite):
 
     @cases(value=["inf", "-inf", "nan"])
     def test_scaler_skips_a_step_that_overflows(self, value: str) -> None:
+        """One gradient that is not finite skips the step and halves the scale."""
         self.require("grad_scaler", "autograd")
         scaler = torch.amp.GradScaler(self.device.type, init_scale=8.0)
         weight, gradient = torch.zeros(33, device=self.device, requires_grad=True), torch.ones(33)

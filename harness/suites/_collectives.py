@@ -23,6 +23,7 @@ class Collectives(_OnRanks):
     @_SIZED
     @cases(reduction=REDUCTIONS)
     def test_all_reduce(self, reduction: str) -> None:
+        """Each reduction is right for empty, 0-dim, odd and large tensors."""
         op = self._reduce_op(reduction)
         for shape in (*_SIZES, 0, 70_001, (), (3, 5)):
             dist.all_reduce(tensor := self._own_input(shape), op)
@@ -31,6 +32,7 @@ class Collectives(_OnRanks):
     @on_ranks(2)
     @cases(dtype=_DTYPES)
     def test_all_reduce_dtype(self, dtype: torch.dtype) -> None:
+        """Sums, minima and maxima are exact in each dtype, for values that a narrower one cannot hold."""
         values = self._all_inputs(33, dtype)
         if dtype.itemsize >= 4:  # more than the next dtype down can hold
             values = [
@@ -46,6 +48,7 @@ class Collectives(_OnRanks):
     @on_ranks(2)
     @cases(dtype=[*_DTYPES, torch.bool, torch.complex64])
     def test_moves_dtype(self, dtype: torch.dtype) -> None:
+        """`all_gather` and `broadcast` carry each dtype unchanged."""
         gathered = [self._output_buffer(33, dtype=dtype) for _ in range(self.world_size)]
         dist.all_gather(gathered, tensor := self._own_input(33, dtype))
         dist.broadcast(tensor, 1)
@@ -54,7 +57,7 @@ class Collectives(_OnRanks):
     @on_ranks(2)
     @cases(collective=["all_reduce", "broadcast", "all_gather_into_tensor"])
     def test_slice_of_a_buffer(self, collective: str) -> None:
-        """Buckets and shards are views, with an offset and with neighbours."""
+        """A collective on a slice, such as a bucket or a shard, leaves the rest of its buffer unchanged."""
         buffer, values = self._own_input(100), self._all_inputs(100)
         expected, parts = values[self.rank].clone(), [each[3:36] for each in values]
         if collective == "all_reduce":
@@ -71,6 +74,7 @@ class Collectives(_OnRanks):
     @_SIZED
     @cases(reduction=REDUCTIONS)
     def test_reduce(self, reduction: str) -> None:
+        """Each root receives the reduction."""
         op = self._reduce_op(reduction)
         for root in range(self.world_size):
             dist.reduce(tensor := self._own_input(33), root, op)
@@ -79,6 +83,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_broadcast(self) -> None:
+        """Every rank receives the values of each root."""
         for root in range(self.world_size):
             for size in _SIZES:
                 dist.broadcast(tensor := self._own_input(size), root)
@@ -86,6 +91,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_all_gather(self) -> None:
+        """Both the list and the tensor form gather in rank order, and leave the input unchanged."""
         for size in _SIZES:
             mine, parts = self._own_input(size), [self._output_buffer(size) for _ in range(self.world_size)]
             dist.all_gather(parts, mine)
@@ -95,6 +101,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_gather(self) -> None:
+        """Each root receives the inputs in rank order."""
         for root in range(self.world_size):
             parts = [self._output_buffer(33) for _ in range(self.world_size)] if self.rank == root else None
             dist.gather(self._own_input(33), parts, root)
@@ -102,6 +109,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_scatter(self) -> None:
+        """Every rank receives its own part from each root."""
         for root in range(self.world_size):
             parts = list(self._own_input((self.world_size, 33))) if self.rank == root else None
             dist.scatter(tensor := self._output_buffer(33), parts, root)
@@ -110,6 +118,7 @@ class Collectives(_OnRanks):
     @_SIZED
     @cases(reduction=REDUCTIONS)
     def test_reduce_scatter(self, reduction: str) -> None:
+        """Both the list and the tensor form give a rank its part of the reduction."""
         op = self._reduce_op(reduction)
         for size in _SIZES:
             mine, values = self._own_input(self.world_size * size), self._all_inputs(self.world_size * size)
@@ -120,6 +129,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_all_to_all(self) -> None:
+        """Every rank receives its own tensor from each rank's list."""
         shape = (self.world_size, 33)
         dist.all_to_all(
             parts := [self._output_buffer(33) for _ in range(self.world_size)], list(self._own_input(shape))
@@ -128,6 +138,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_all_to_all_single(self) -> None:
+        """Every rank receives its own row from each rank's tensor."""
         for size in _SIZES:
             shape = (self.world_size, size)
             dist.all_to_all_single(result := self._output_buffer(*shape), self._own_input(shape))
@@ -135,6 +146,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_all_to_all_uneven(self) -> None:
+        """`all_to_all_single` follows split sizes that differ, some of which are zero."""
         ranks = range(self.world_size)
         splits = [[(2 * sender + receiver) % 4 for receiver in ranks] for sender in ranks]
         sent = [contribution(sender, (sum(splits[sender]), 3)) for sender in ranks]
@@ -146,11 +158,13 @@ class Collectives(_OnRanks):
 
     @on_ranks(2)
     def test_coalesced(self) -> None:
+        """`all_reduce_coalesced` sums each tensor of a list."""
         dist.all_reduce_coalesced(tensors := [self._own_input(size) for size in _SIZES])
         self.assert_equal(tensors, [reduced("sum", self._all_inputs(size)) for size in _SIZES])
 
     @on_ranks(2)
     def test_async(self) -> None:
+        """Several collectives may be pending at once, and be waited for in reverse order."""
         tensors = [self._own_input(size) * 2 for size in _SIZES]
         works: list[Any] = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
         for work in reversed(works):
@@ -161,12 +175,14 @@ class Collectives(_OnRanks):
 
     @on_ranks(2)
     def test_future(self) -> None:
+        """A callback on a collective's future sees the result."""
         work: Any = dist.all_reduce(self._own_input(33), async_op=True)
         doubled = work.get_future().then(lambda done: done.value()[0] * 2)
         self.assert_equal(doubled.wait(), reduced("sum", self._all_inputs(33)) * 2)
 
     @on_ranks(2)
     def test_on_a_side_stream(self) -> None:
+        """A collective is ordered with the work of the stream that it was called on."""
         self.require("streams")
         with torch.Stream(self.device):
             dist.all_reduce(tensor := self._own_input(70_001) * 2)
@@ -174,6 +190,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_barrier(self) -> None:
+        """No rank leaves a barrier before all have entered it."""
         store = dist.distributed_c10d._get_default_store()
         for turn in range(1, 4):
             store.add(f"arrived {turn}", 1)
@@ -183,6 +200,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_send_and_recv_keep_their_order(self) -> None:
+        """Messages between two ranks arrive in the order in which they were sent."""
         self.require("point_to_point")
         last = self.world_size - 1
         for turn in range(3):
@@ -194,6 +212,7 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_ring(self) -> None:
+        """Every rank sends to the next and receives from the previous, in one `batch_isend_irecv`."""
         self.require("point_to_point")
         before, after = (self.rank - 1) % self.world_size, (self.rank + 1) % self.world_size
         mine, received = self._own_input(33), self._output_buffer(33)
@@ -205,7 +224,7 @@ class Collectives(_OnRanks):
 
     @on_ranks(3)
     def test_subgroup(self) -> None:
-        """Its ranks are not the world's, and its root is named by the world's."""
+        """A subgroup numbers its own ranks, while a root is named by its global rank."""
         group = dist.new_group([1, 2])
         total, copied, values = self._own_input(33), self._own_input(33), self._all_inputs(33)
         if self.rank:
@@ -219,6 +238,8 @@ class Collectives(_OnRanks):
 
     @_SIZED
     def test_objects(self) -> None:
+        """Python objects of different sizes are gathered, broadcast and scattered."""
+
         def object_of(rank: int) -> object:
             fake = faker.Faker("ja_JP" if rank % 2 else "en_US")
             fake.seed_instance(rank)

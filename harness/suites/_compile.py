@@ -49,10 +49,13 @@ class Compile(Suite):
 
     @cases(backend=_BACKENDS)
     def test_forward_and_backward(self, backend: str) -> None:
+        """A compiled model gives CPU's output and gradients."""
         self._trains(backend=backend)
 
     @cases(backend=_BACKENDS, quick=lambda backend: backend == "aot_eager")
     def test_views_and_mutation(self, backend: str) -> None:
+        """A compiled function that writes through a view changes its input as on CPU."""
+
         def program(device: torch.device, wrap: _Wrapper) -> object:
             x = torch.randn(4, 6).to(device)
             return wrap(_mutating)(x[:, 1:4]), x
@@ -61,6 +64,8 @@ class Compile(Suite):
 
     @cases(backend=_BACKENDS, quick=False)
     def test_dynamic_shapes(self, backend: str) -> None:
+        """A function compiled with `dynamic=True` is right at several sizes."""
+
         def program(device: torch.device, wrap: _Wrapper) -> object:
             fn = wrap(lambda x: x.softmax(1).sum(0) / len(x))
             return [fn(torch.randn(size, 3).to(device)) for size in (2, 33)]
@@ -69,6 +74,7 @@ class Compile(Suite):
 
     @cases(quick=False)
     def test_default_backend(self) -> None:
+        """`torch.compile` without a `backend` trains. It is skipped where inductor lacks the device."""
         self.require("default_compiler")
         try:
             self._trains()
@@ -83,6 +89,7 @@ class Compile(Suite):
 
     @cases(quick=False)
     def test_export(self) -> None:
+        """An exported model gives CPU's output."""
         watchdog.allow(_TIMEOUT_FACTOR)
         model, inputs = _model(), torch.randn(4, 5)
         expected = model(inputs)

@@ -49,6 +49,7 @@ class Copies(Suite):
 
     @cases(dtype=ALL)
     def test_round_trip(self, dtype: torch.dtype) -> None:
+        """Extreme and random values of many sizes survive a copy to the device, a clone and a copy back."""
         sizes = _SIZES if dtype in (torch.float32, torch.uint8) else _SIZES[:-2]
         for values in (
             _extremes(dtype),
@@ -62,6 +63,7 @@ class Copies(Suite):
         direction=_DIRECTIONS, dtype=[torch.float32, torch.int64, torch.float16, torch.uint8, torch.complex64]
     )
     def test_between_layouts(self, direction: str, dtype: torch.dtype) -> None:
+        """`copy_` is right for each pair of layouts, and writes nothing outside its target."""
         for shape in [(2, 3, 1, 4), *([(4, 4), (33,)] if dtype is torch.float32 else [])]:
             values, stale = random_values(shape, dtype), random_values(shape, dtype)
             sources = [awkward(values, form) for form in LAYOUTS if LAYOUTS[form](shape)]
@@ -71,12 +73,14 @@ class Copies(Suite):
 
     @cases(direction=_DIRECTIONS)
     def test_broadcast(self, direction: str) -> None:
+        """`copy_` broadcasts its source to the target's shape."""
         for shape, form in itertools.product([(), (1,), (4,), (3, 1), (1, 3, 4)], ["contiguous", "sliced"]):
             source = awkward(random_values(shape, torch.float32), form)
             self._copy(direction, source, awkward(torch.zeros(2, 3, 4), form))
 
     @cases(direction=_DIRECTIONS, dtype=[torch.complex64, torch.float32])
     def test_lazy_bits(self, direction: str, dtype: torch.dtype) -> None:
+        """`copy_` honours the conjugate and negative bits of its source and its target."""
         values, stale = random_values((3, 4), dtype), random_values((3, 4), dtype)
         bits = list(itertools.product([False, dtype.is_complex], [False, True]))
         plain = contiguous(values.shape)
@@ -86,6 +90,7 @@ class Copies(Suite):
 
     @cases(source=ALL, dtype=ALL)
     def test_cast(self, source: torch.dtype, dtype: torch.dtype) -> None:
+        """`copy_` and `to` convert between two dtypes as CPU does."""
         self.require(source)
         values = random_values((3, 11), source)
         if source.is_floating_point or source.is_complex:
@@ -103,6 +108,7 @@ class Copies(Suite):
 
     @cases(dtype=[torch.float16, torch.bfloat16])
     def test_narrowing_rounds_to_nearest_even(self, dtype: torch.dtype) -> None:
+        """A cast from float32 to 16 bits rounds ties to even, and overflows to infinity."""
         eps = torch.finfo(dtype).eps
         values = torch.tensor(
             [1 + eps * part for part in (0.25, 0.5, 0.75, 1.5)] + [3.4e38, math.nan, -math.inf]
@@ -111,6 +117,7 @@ class Copies(Suite):
 
     @cases(form=LAYOUTS)
     def test_to_keeps_values_and_dense_strides(self, form: str) -> None:
+        """`to` and `clone` keep the values, and choose the strides that CPU does."""
         operand = awkward(random_values((2, 3, 1, 4), torch.float32), form)
         host, there = operand.place(CPU).tensor, operand.place(self.device).tensor
         for moved in (host.to(self.device, copy=True), there.to(CPU, copy=True), there.clone()):
@@ -119,6 +126,7 @@ class Copies(Suite):
         self.assert_equal(there.contiguous(), host)
 
     def test_copy_is_independent(self) -> None:
+        """A write to a tensor does not change its copies, on either side."""
         host = torch.zeros(33)
         moved = host.to(self.device, copy=True)
         back, twin = moved.to(CPU, copy=True), moved.clone()
@@ -129,6 +137,7 @@ class Copies(Suite):
         self.assert_equal([host.tolist(), back.tolist()], [[1.0] * 33, [0.0] * 33])
 
     def test_to_the_same_place_makes_no_copy(self) -> None:
+        """`to` returns the tensor itself where device and dtype already match."""
         tensor = torch.ones(2, device=self.device)
         expect(
             tensor.to(self.device) is tensor and tensor.to(torch.float32) is tensor,
@@ -136,6 +145,8 @@ class Copies(Suite):
         )
 
     def test_within_one_storage(self) -> None:
+        """`copy_` works between rows and columns of one tensor, and from a tensor to itself."""
+
         def program(device: torch.device) -> object:
             tensor = torch.arange(24.0).view(4, 6).to(device)
             tensor[0].copy_(tensor[3])
@@ -146,6 +157,7 @@ class Copies(Suite):
 
     @cases(dtype=ALL)
     def test_item(self, dtype: torch.dtype) -> None:
+        """`item` and `tolist` give exact Python numbers, also from strided and conjugate views."""
         values = torch.cat([_extremes(dtype), random_values((3,), dtype)])
         moved = values.to(self.device)
         for got, wanted in [(moved, values), *([(moved.conj(), values.conj())] if dtype.is_complex else [])]:
@@ -154,25 +166,28 @@ class Copies(Suite):
 
     @cases(direction=_DIRECTIONS)
     def test_non_blocking(self, direction: str) -> None:
+        """A non-blocking copy between layouts is complete after a synchronization."""
         values, stale = random_values((5, 33), torch.float32), torch.zeros(5, 33)
         for source, target in itertools.product(["contiguous", "offset", "transposed"], repeat=2):
             self._copy(direction, awkward(values, source), awkward(stale, target), non_blocking=True)
 
     @cases(size=[1, 33, 70_000])
     def test_non_blocking_outlives_its_source(self, size: int) -> None:
+        """A non-blocking copy is right even if its source is freed at once."""
         moved = [torch.full((size,), index).to(self.device, non_blocking=True) for index in range(8)]
         fillers = [torch.full((size,), -1) for _ in range(8)]  # takes over the freed sources
         self.assert_equal(torch.stack(moved), torch.arange(8)[:, None].expand(8, size))
         del fillers
 
     def test_non_blocking_reads_pageable_memory_at_once(self) -> None:
-        """Only pinned memory may still be read after the call has returned."""
+        """A pageable source may be overwritten once the call returns. Only pinned memory is read later."""
         host, moved = torch.zeros(33), []
         for index in range(4):
             moved.append(host.fill_(index).to(self.device, non_blocking=True, copy=True))
         self.assert_equal(moved, [torch.full((33,), float(index)) for index in range(4)])
 
     def test_non_blocking_to_host_keeps_its_place_in_line(self) -> None:
+        """A non-blocking copy to the host sees earlier kernels, and no later one."""
         tensor, copies = torch.zeros(33, device=self.device), []
         for _ in range(3):
             copies.append(tensor.add_(1).to(CPU, non_blocking=True, copy=True))
@@ -181,6 +196,7 @@ class Copies(Suite):
         self.assert_equal([copy.tolist() for copy in copies], [[x] * 33 for x in (1, 10, 2, 20, 3, 30)])
 
     def test_gradient_crosses_back(self) -> None:
+        """A gradient flows through copies to the device and back, to a leaf on CPU."""
         host = torch.tensor([1.0, 2.0], requires_grad=True)
         (host.to(self.device) * torch.tensor([3.0, 5.0], device=self.device)).cpu().sum().backward()
         self._compare_on_host(host.grad, torch.tensor([3.0, 5.0]), "the gradient")

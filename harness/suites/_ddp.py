@@ -35,12 +35,14 @@ class DDP(_DataParallel):
     @on_ranks(2, 4, quick=[2])
     @cases(options=_OPTIONS)
     def test_trains(self, options: str) -> None:
+        """Training gives CPU's parameters, with each kind of bucket and with a static graph."""
         model = self._ddp(**_OPTIONS[options])
         self._train(model, sgd(model.parameters()).step)
         self._check_trained(model.parameters())
 
     @on_ranks(2)
     def test_starts_from_rank_zero(self) -> None:
+        """Wrapping a model gives every rank the parameters and buffers of rank 0."""
         model = new_model()
         model.register_buffer("count", torch.tensor([self.rank + 2**40 + 1]))
         for parameter in model.parameters():
@@ -52,6 +54,7 @@ class DDP(_DataParallel):
 
     @on_ranks(2)
     def test_unused_parameters(self) -> None:
+        """With `find_unused_parameters`, used parameters are averaged and the others get no gradient."""
         model = self._ddp(_Branching(), find_unused_parameters=True)
         for step in range(2):
             expected = mean_gradients(new_model(), range(self.world_size), step)
@@ -59,6 +62,7 @@ class DDP(_DataParallel):
 
     @on_ranks(2)
     def test_no_sync(self) -> None:
+        """Gradients accumulate under `no_sync`, and are averaged by the next backward pass."""
         model = self._ddp()
         with model.no_sync():
             self._backward(model, 0)
@@ -70,6 +74,7 @@ class DDP(_DataParallel):
     @on_ranks(2, 4, quick=[2])
     @cases(way=["pickle", "deepcopy"], hook=["none", "allreduce"])
     def test_copy_trains_on(self, way: str, hook: str) -> None:
+        """A pickled or deep-copied model goes on training, and leaves the original unchanged."""
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
         model = self._ddp()
@@ -86,6 +91,7 @@ class DDP(_DataParallel):
 
     @on_ranks(2)
     def test_sync_batch_norm(self) -> None:
+        """`SyncBatchNorm` gives the outputs, gradients and statistics of one norm over all the batches."""
         self.require("sync_batch_norm")
         plain, synced = nn.BatchNorm1d(12), nn.SyncBatchNorm(12).to(self.device)
         everything = torch.cat([batch(rank, 0) for rank in range(self.world_size)]).requires_grad_()

@@ -73,6 +73,7 @@ class DDPHooks(_DataParallel):
     @on_ranks(2, 4, quick=[2])
     @cases(hook=_HOOKS)
     def test_gradients(self, hook: str) -> None:
+        """Each hook gives the gradients or parameters that CPU computes, within the hook's own error."""
         self._run(hook)
 
     @on_ranks(2, 4, quick=[2])

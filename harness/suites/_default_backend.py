@@ -20,6 +20,7 @@ class DefaultBackend(Suite):
             raise unittest.SkipTest("this torch was built without torch.distributed")
 
     def test_device_maps_to_its_backend(self) -> None:
+        """Each spelling of the device maps to its backend, which is available."""
         self.require("distributed")
         name = self.device.type
         spellings: list[str | torch.device] = [name, f"{name}:0", torch.device(name)]
@@ -28,16 +29,19 @@ class DefaultBackend(Suite):
         self.assert_equal(dist.is_backend_available(found[0]), True)
 
     def test_cpu_still_maps_to_gloo(self) -> None:
+        """Loading the device leaves CPU's default backend as it was."""
         self._require_torch_distributed()
         self.assert_equal(dist.get_default_backend_for_device("cpu"), "gloo")
 
     def test_unknown_device_is_refused(self) -> None:
+        """A device without a backend raises `ValueError`."""
         self._require_torch_distributed()
         with refused("asking for the backend of a device that has none", ValueError):
             dist.get_default_backend_for_device("meta")
 
     @cases(naming=["backend", "device_and_backend"])
     def test_group_of_one(self, naming: str) -> None:
+        """A group of one rank reduces, reports its backend, and can be destroyed."""
         self.require("distributed")
         run_isolated(self, "_make_group", naming=naming)
 

@@ -92,14 +92,17 @@ class Errors(Suite):
 
     @cases(call=_INDEXING)
     def test_index_too_large(self, call: str) -> None:
+        """An index equal to the dimension's size raises."""
         self._try_isolated(call, 3)
 
     @cases(call=_NEVER_WRAP)
     def test_index_negative(self, call: str) -> None:
+        """An index of -1 raises in the ops that do not count from the end."""
         self._try_isolated(call, -1)
 
     @cases(call=["index", "index_put"])
     def test_index_too_negative(self, call: str) -> None:
+        """An index below minus the dimension's size raises."""
         self._try_isolated(call, -4)
 
     def _try_isolated(self, call: str, index: int) -> None:
@@ -126,18 +129,21 @@ class Errors(Suite):
 
     @cases(call=_MALFORMED)
     def test_malformed(self, call: str) -> None:
+        """A call with shapes, dtypes or dimensions that do not fit raises."""
         with refused(f"a malformed call ({call})"):
             _MALFORMED[call](lambda *shape: torch.ones(shape).to(self.device))
             self.harness.synchronize()
 
     @cases(call=_MIXED)
     def test_mixed_with_cpu(self, call: str) -> None:
+        """An op raises if it is given a CPU tensor with dimensions among device tensors."""
         self.require("device_checks")
         matrix = torch.ones(2, 2, device=self.device)
         with refused("a CPU tensor among device tensors"):
             _MIXED[call](matrix, torch.ones(2, 2))
 
     def test_numpy(self) -> None:
+        """`numpy()` of a device tensor raises."""
         self.require("device_checks")
         tensor = torch.ones(2, device=self.device)
         with refused("numpy() of a device tensor"):
@@ -145,6 +151,7 @@ class Errors(Suite):
 
     @cases(call=_OVERLAPPING)
     def test_overlapping_write(self, call: str) -> None:
+        """A write to an expanded tensor, or to one that partly overlaps an input, raises."""
         self.require("overlap_checks")
         vector = torch.arange(8.0).to(self.device)
         with refused("a write to memory that the op reads or writes elsewhere"):

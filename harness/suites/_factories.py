@@ -18,6 +18,8 @@ class Factories(Suite):
 
     @cases(dtype=ALL)
     def test_constants(self, dtype: torch.dtype) -> None:
+        """`zeros`, `ones` and `full` are right for empty, 0-dim and odd shapes."""
+
         def program(device: torch.device) -> object:
             options: Any = {"dtype": dtype, "device": device}
             return [
@@ -29,12 +31,14 @@ class Factories(Suite):
 
     @cases(dtype=ALL)
     def test_from_python(self, dtype: torch.dtype) -> None:
+        """`tensor` and `as_tensor` put the given values on the device."""
         values = random_values((2, 3), dtype)
         self.assert_equal(torch.tensor(values.tolist(), dtype=dtype, device=self.device), values)
         self.assert_equal(torch.as_tensor(values, device=self.device), values)
 
     @cases(dtype=[torch.int64, torch.float64, torch.complex128, torch.float32])
     def test_fill_value_is_exact(self, dtype: torch.dtype) -> None:
+        """`full` and `fill_` do not pass their value through a narrower type."""
         numbers: list[complex] = [2**24 + 1, -(2**32 + 1), 2**53 + 1, 2**63 - 1]
         if dtype is not torch.int64:
             numbers = [0.1, 1 + 2**-40, float("inf"), float("nan"), *([0.1 - 2j] if dtype.is_complex else [])]
@@ -47,6 +51,7 @@ class Factories(Suite):
 
     @cases(kind=["number", "cpu_tensor", "device_tensor"], dtype=[torch.int64, torch.float64, torch.float32])
     def test_scalar_argument_is_exact(self, kind: str, dtype: torch.dtype) -> None:
+        """A scalar argument keeps its precision, as a number or as a 0-dim tensor."""
         number = 2**53 + 1 if dtype is torch.int64 else 0.1
 
         def program(device: torch.device) -> object:
@@ -67,10 +72,13 @@ class Factories(Suite):
         self._like_cpu(program, slack=0)
 
     def test_fill_keeps_the_sign_of_zero(self) -> None:
+        """`fill_(-0.0)` sets the sign bit."""
         filled = torch.empty(33, device=self.device).fill_(-0.0)
         expect(filled.cpu().signbit().all(), "fill_(-0.0) wrote +0.0")
 
     def test_ranges(self) -> None:
+        """`arange`, `linspace` and `eye` give CPU's values."""
+
         def program(device: torch.device) -> object:
             return [
                 torch.arange(33, device=device),
@@ -86,6 +94,7 @@ class Factories(Suite):
 
     @cases(dtype=[torch.float64, torch.bfloat16])
     def test_default_dtype(self, dtype: torch.dtype) -> None:
+        """`empty` and `empty_strided` follow `torch.set_default_dtype`."""
         torch.set_default_dtype(dtype)
         try:
             made = [torch.empty(2, device=self.device), torch.empty_strided((2,), (1,), device=self.device)]
@@ -95,6 +104,7 @@ class Factories(Suite):
 
     @cases(dtype=[torch.float32, torch.int64, torch.uint8])
     def test_empty_strided(self, dtype: torch.dtype) -> None:
+        """`empty_strided` gives the strides asked for, and a storage large enough for them."""
         for shape, strides in [((3, 4), (1, 3)), ((3, 4), (16, 3)), ((2, 1, 2), (2, 9, 1)), ((0, 4), (7, 1))]:
             expected = torch.empty_strided(shape, strides, dtype=dtype)
             made = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
@@ -107,6 +117,7 @@ class Factories(Suite):
 
     @cases(memory_format=["channels_last", "channels_last_3d", "contiguous_format"])
     def test_memory_format(self, memory_format: str) -> None:
+        """Factories, clones and conversions give CPU's strides for each memory format."""
         wanted = getattr(torch, memory_format)
         shape = (2, 3, 4, 5, 6)[: 5 if memory_format.endswith("3d") else 4]
 
@@ -120,6 +131,8 @@ class Factories(Suite):
         self._like_cpu(program)
 
     def test_like_keeps_a_dense_layout(self) -> None:
+        """The `*_like` factories choose CPU's strides for permuted, sliced and expanded tensors."""
+
         def program(device: torch.device) -> object:
             base = torch.ones(2, 3, 4, device=device)
             sources = base.permute(2, 0, 1), base[:, :, ::2], base[:1].expand(5, 3, 4)

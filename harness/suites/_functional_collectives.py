@@ -47,6 +47,7 @@ class FunctionalCollectives(_OnRanks):
     @on_ranks(2, 4, quick=[2])
     @cases(interface=["op", "wrapper"], reduction=REDUCTIONS, mode=_MODES, quick=_quick)
     def test_all_reduce(self, interface: str, reduction: str, mode: str) -> None:
+        """The op and its wrapper return each reduction, and leave the input unchanged."""
         self._reduce_op(reduction)
         mine, values = self._own_input((3, 11)), self._all_inputs((3, 11))
         result = _in_mode(mode, self._all_reduce(interface, reduction, dist.group.WORLD))(mine)
@@ -59,6 +60,7 @@ class FunctionalCollectives(_OnRanks):
         quick=lambda interface, mode: mode == "eager" or interface == "op",
     )
     def test_all_reduce_on_a_subgroup(self, interface: str, mode: str) -> None:
+        """Only the members of a subgroup contribute to its sum."""
         group, values = dist.new_group([0, 2]), self._all_inputs(33)
         if self.rank != 1:
             result = _in_mode(mode, self._all_reduce(interface, "sum", group))(mine := self._own_input(33))
@@ -66,6 +68,7 @@ class FunctionalCollectives(_OnRanks):
 
     @on_ranks(2)
     def test_all_reduce_of_a_view(self) -> None:
+        """A transposed view at an offset is reduced by its values, not its memory."""
         result = self._all_reduce("op", "sum", dist.group.WORLD)(self._own_input((5, 7))[1:].t())
         self.assert_equal(result, reduced("sum", self._all_inputs((5, 7)))[1:].t() * 2)
 
@@ -76,6 +79,7 @@ class FunctionalCollectives(_OnRanks):
         quick=lambda collective, mode: mode == "eager",
     )
     def test_wrapper(self, collective: str, mode: str) -> None:
+        """Each of the other functional collectives returns the expected values."""
         functional, group, rank = _functional(), dist.group.WORLD, self.rank
         mine, values = self._own_input((self.world_size, 33)), self._all_inputs((self.world_size, 33))
         total = reduced("sum", values)
@@ -99,6 +103,7 @@ class FunctionalCollectives(_OnRanks):
 
     @on_ranks(2)
     def test_gradient_of_all_gather(self) -> None:
+        """The gradient of `all_gather_tensor_autograd` is summed over the ranks and scattered."""
         self.require("autograd")
         mine = self._own_input(33).requires_grad_()
         gathered = _functional().all_gather_tensor_autograd(mine, 0, dist.group.WORLD)

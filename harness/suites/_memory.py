@@ -20,6 +20,7 @@ class Memory(Suite):
     """The allocator, storages, statistics and pinned memory."""
 
     def test_live_tensors_never_overlap(self) -> None:
+        """Through many allocations and frees, live tensors keep their values and their own addresses."""
         sizes = (1, 3, 15, 16, 17, 31, 33, 127, 129, 500, 1023, 1025, 70_001)
         live: list[tuple[torch.Tensor, float]] = []
         for value in range(200):
@@ -32,12 +33,14 @@ class Memory(Suite):
         expect(all(a[1] <= b[0] for a, b in itertools.pairwise(spans)), "two live tensors overlap")
 
     def test_reused_memory_is_cleared_when_asked(self) -> None:
+        """`zeros` clears memory that earlier tensors have used."""
         for size in (1, 33, 1025, 70_001):
             fillers = [torch.full((size,), 7.0, device=self.device) for _ in range(4)]
             del fillers
             self.assert_equal(torch.zeros(size, device=self.device), torch.zeros(size))
 
     def test_storage_round_trip(self) -> None:
+        """A storage keeps its bytes when it is cloned, deep-copied, or copied through CPU."""
         values = random_values((1025,), torch.float32)
         storage = values.to(self.device).untyped_storage()
         expect(storage.nbytes() >= values.nbytes, "the storage is smaller than its tensor")
@@ -46,7 +49,7 @@ class Memory(Suite):
             self.assert_equal(torch.empty(0, device=self.device).set_(twin, 0, (1025,), (1,)), values)
 
     def test_lazy_clone(self) -> None:
-        """The allocator itself makes this copy, at the first write."""
+        """The first write to a lazy clone makes the allocator copy it, and leaves the source unchanged."""
         values = random_values((1025,), torch.float32)
         source = values.to(self.device, copy=True)
         twin = torch._lazy_clone(source)
@@ -54,6 +57,7 @@ class Memory(Suite):
         self.assert_equal([source, twin[1:]], [values, values[1:]])
 
     def test_storage_grows_and_shrinks_around_its_values(self) -> None:
+        """Resizing a storage keeps the bytes that still fit."""
         values = random_values((257,), torch.float32)
         tensor = values.to(self.device, copy=True)
         for nbytes in (values.nbytes * 50, values.nbytes):
@@ -61,7 +65,7 @@ class Memory(Suite):
             self.assert_equal((tensor.untyped_storage().nbytes(), tensor), (nbytes, values))
 
     def test_storage_is_freed_and_filled_again(self) -> None:
-        """FSDP does this to every parameter."""
+        """A storage resized to 0 and back still serves its views, as FSDP needs for every parameter."""
         tensor = torch.ones(33, device=self.device)
         view, storage = tensor[1:], tensor.untyped_storage()
         storage.resize_(0)
@@ -71,6 +75,7 @@ class Memory(Suite):
         self.assert_equal((view, storage.device), (torch.full((32,), 2.0), self.device))
 
     def test_impossible_allocation_is_refused(self) -> None:
+        """An allocation of an exabyte raises, and the device works afterwards."""
         with refused("a tensor of an exabyte", RuntimeError, MemoryError):
             torch.empty(1 << 58, device=self.device)
         self.assert_equal(torch.ones(2, device=self.device), [1, 1])
@@ -80,6 +85,7 @@ class Memory(Suite):
         return int(self.module.memory_allocated())
 
     def test_allocated_follows_tensors(self) -> None:
+        """`memory_allocated` counts a storage until its last view is freed."""
         self.require("memory_stats")
         gc.collect()
         start = self._allocated()
@@ -92,6 +98,7 @@ class Memory(Suite):
         self.assert_equal(self._allocated(), start)
 
     def test_peak(self) -> None:
+        """`max_memory_allocated` gives the peak since the last reset."""
         self.require("memory_stats")
         gc.collect()
         start = self._allocated()
@@ -102,6 +109,7 @@ class Memory(Suite):
             expect(4 * size <= peak < 8 * size, f"the peak after one tensor of {4 * size} bytes is {peak}")
 
     def test_empty_cache_spares_live_tensors(self) -> None:
+        """`empty_cache` frees nothing that is in use."""
         self.require("memory_stats")
         tensor = torch.ones(_MEGABYTE, device=self.device)
         self.module.empty_cache()
@@ -109,6 +117,7 @@ class Memory(Suite):
         self.assert_equal(tensor, torch.ones(_MEGABYTE))
 
     def test_steps_do_not_leak(self) -> None:
+        """Allocated memory stops growing after the first training steps."""
         self.require("memory_stats", "autograd")
         model, levels = torch.nn.Linear(33, 33).to(self.device), []
         gc.collect()
@@ -119,6 +128,7 @@ class Memory(Suite):
 
     @cases(way=["pin_memory", "factory"])
     def test_pinned(self, way: str) -> None:
+        """A pinned tensor and its views are on CPU and report that they are pinned. A clone does not."""
         self.require("pinned_memory")
         values = random_values((33, 5), torch.float32).t()
         pinned = (
@@ -130,6 +140,7 @@ class Memory(Suite):
         expect(pinned.pin_memory() is pinned, "a pinned tensor was pinned again")
 
     def test_freed_pinned_memory_is_forgotten(self) -> None:
+        """Plain memory is not reported as pinned after pinned memory was freed."""
         self.require("pinned_memory")
         for size in (33, 1025, 70_001):
             pinned = [torch.ones(size).pin_memory() for _ in range(16)]
@@ -140,6 +151,7 @@ class Memory(Suite):
             )
 
     def test_device_tensor_cannot_be_pinned(self) -> None:
+        """A device tensor is not pinned, and pinning it raises."""
         self.require("pinned_memory")
         tensor = torch.ones(2, device=self.device)
         self.assert_equal(tensor.is_pinned(), False)
@@ -147,6 +159,7 @@ class Memory(Suite):
             tensor.pin_memory()
 
     def test_pinned_round_trip(self) -> None:
+        """Non-blocking copies from and to views of pinned memory carry the right values."""
         self.require("pinned_memory")
         values = random_values((70_001,), torch.float32)
         source, target = values.pin_memory(), torch.zeros_like(values).pin_memory()
@@ -155,6 +168,7 @@ class Memory(Suite):
         self._compare_on_host(target, torch.cat([torch.zeros(1), values[1:] * 2]), "the pinned tensor")
 
     def test_pinned_source_outlives_its_tensor(self) -> None:
+        """Freed pinned memory is not reused while a copy may still read it."""
         self.require("pinned_memory")
         moved = [
             torch.full((70_001,), index).pin_memory().to(self.device, non_blocking=True) for index in range(8)
@@ -162,6 +176,7 @@ class Memory(Suite):
         self.assert_equal(moved, [torch.full((70_001,), index) for index in range(8)])
 
     def test_data_loader_pins(self) -> None:
+        """A `DataLoader` with `pin_memory=True` yields pinned batches."""
         self.require("pinned_memory")
         values = torch.arange(12.0)
         batches = [batch for (batch,) in DataLoader(TensorDataset(values), batch_size=5, pin_memory=True)]

@@ -39,10 +39,12 @@ class Modules(Suite):
 
     @cases(_modules, quick=_quick)
     def test_forward(self, op: str, dtype: torch.dtype) -> None:
+        """The module named `op` gives CPU's outputs and updated buffers."""
         self._check(op, dtype, backward=False)
 
     @cases(_modules, quick=_quick)
     def test_backward(self, op: str, dtype: torch.dtype) -> None:
+        """The module named `op` gives CPU's gradients for its inputs and parameters."""
         self.require("autograd")
         self._check(op, dtype, backward=True)
 
@@ -57,6 +59,7 @@ class Modules(Suite):
 
     @cases(layer=["LSTM", "GRU", "RNN"])
     def test_packed_sequence(self, layer: str) -> None:
+        """A bidirectional recurrent layer gives CPU's output and gradients on a packed sequence."""
         self.require("autograd")
 
         def program(device: torch.device) -> object:
@@ -71,6 +74,8 @@ class Modules(Suite):
 
     @cases(dtype=FLOATS)
     def test_running_statistics(self, dtype: torch.dtype) -> None:
+        """Batch norm accumulates CPU's statistics in training, and uses them in evaluation."""
+
         def program(device: torch.device) -> object:
             model = nn.BatchNorm2d(3, momentum=0.3).to(device, dtype)
             for _ in range(3):
@@ -80,6 +85,7 @@ class Modules(Suite):
         self._like_cpu(program, slack=4)
 
     def test_to_moves_parameters_buffers_and_gradients(self) -> None:
+        """`Module.to` moves parameters, buffers and gradients, with their values."""
         model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
         model(torch.randn(5, 3)).square().sum().backward()
         expected = copy.deepcopy([model.state_dict(), [parameter.grad for parameter in model.parameters()]])
@@ -89,6 +95,7 @@ class Modules(Suite):
         )
 
     def test_to_keeps_weights_tied(self) -> None:
+        """A parameter that two modules share stays shared on the device and back on CPU."""
         model = _tied()
         for device in (self.device, torch.device("cpu")):
             model.to(device)
@@ -97,6 +104,7 @@ class Modules(Suite):
             )
 
     def test_optimizer_made_before_to_still_trains(self) -> None:
+        """An optimizer made before `Module.to` updates the moved parameters."""
         self.require("autograd")
 
         def program(device: torch.device) -> object:
@@ -109,6 +117,7 @@ class Modules(Suite):
         self._like_cpu(program, slack=4)
 
     def test_load_state_dict_from_cpu(self) -> None:
+        """A state dict on CPU loads into a channels-last module on the device."""
         source, model = nn.Conv2d(2, 3, 2), nn.Conv2d(2, 3, 2).to(self.device)
         model.weight.data = model.weight.data.contiguous(memory_format=torch.channels_last)
         model.load_state_dict(source.state_dict())

@@ -49,7 +49,8 @@ def _backward_dtypes(op: OpInfo) -> Iterable[torch.dtype]:
 
 
 def _in_place_dtypes(op: OpInfo) -> Iterable[torch.dtype]:
-    return () if op.inplace_variant is None else op.supported_dtypes("cpu")
+    dtypes: Iterable[torch.dtype] = op.supported_dtypes("cpu")
+    return () if op.inplace_variant is None else dtypes
 
 
 def _quick_forward(op: str, dtype: torch.dtype) -> bool:
@@ -73,11 +74,13 @@ class Ops(Suite):
 
     @cases(_pairs(_forward_dtypes), quick=_quick_forward)
     def test_forward(self, op: str, dtype: torch.dtype) -> None:
+        """The op gives CPU's results, and changes no memory that it should not."""
         subject = self._subject(op, dtype)
         check_cases(self, subject, self._cases(subject, _depth(subject, forward=True)))
 
     @cases(_pairs(_backward_dtypes), quick=_quick_variant)
     def test_backward(self, op: str, dtype: torch.dtype) -> None:
+        """The op gives CPU's gradients, also for incoming gradients that are not contiguous."""
         self.require("autograd")
         subject = self._subject(op, dtype)
         chosen = self._cases(subject, _depth(subject, forward=False), requires_grad=True)
@@ -85,11 +88,13 @@ class Ops(Suite):
 
     @cases(_pairs(_in_place_dtypes), quick=_quick_variant)
     def test_in_place(self, op: str, dtype: torch.dtype) -> None:
+        """The op's in-place variant writes CPU's results to its first operand, and nowhere else."""
         subject = self._subject(op, dtype, in_place=True)
         check_cases(self, subject, self._cases(subject, _depth(subject, forward=False), in_place=True))
 
     @cases(_pairs(lambda op: op.supported_dtypes("cpu") if op.supports_out else ()), quick=_quick_variant)
     def test_out(self, op: str, dtype: torch.dtype) -> None:
+        """The op writes CPU's results to `out=` tensors that are empty, strided or one of its inputs."""
         subject = dataclasses.replace(self._subject(op, dtype), avoids=op_facts.forms_to_avoid(op, out=True))
         depth = BROAD if _depth(subject, forward=False) is THOROUGH else ROTATING
         chosen = self._cases(subject, depth._replace(samples=max(depth.samples, 5), first=("zero_size",)))

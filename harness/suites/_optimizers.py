@@ -72,6 +72,7 @@ class Optimizers(Suite):
         quick=lambda dtype, **_: dtype is torch.float32,
     )
     def test_steps(self, optimizer: str, implementation: str, dtype: torch.dtype) -> None:
+        """The optimizer gives CPU's parameters after a few steps, with default and other options."""
         if implementation == "fused":
             self.require("fused_optimizers")
         choices = iter(
@@ -93,6 +94,7 @@ class Optimizers(Suite):
         self._like_cpu(program, slack=4 if dtype is torch.float32 else 4000)
 
     def test_lbfgs(self) -> None:
+        """One step of LBFGS finds the minimum of a quadratic."""
         self.require("autograd")
         target = torch.tensor([1.0, -2.0, 3.0])
         point, goal = torch.zeros(3, device=self.device, requires_grad=True), target.to(self.device)
@@ -109,6 +111,8 @@ class Optimizers(Suite):
 
     @cases(function=_FOREACH, form=["contiguous", "sliced"])
     def test_foreach(self, function: str, form: str) -> None:
+        """A `_foreach` function and its in-place variant give CPU's results, with no stray write."""
+
         def program(device: torch.device) -> object:
             def placed() -> list[Placed]:
                 return [awkward(random_values(shape, torch.float32), form).place(device) for shape in _SHAPES]
@@ -126,6 +130,8 @@ class Optimizers(Suite):
 
     @cases(norm=["1", "2", "inf"], implementation=["single", "foreach"])
     def test_clip_grad_norm(self, norm: str, implementation: str) -> None:
+        """`clip_grad_norm_` gives CPU's total norm and clipped gradients."""
+
         def program(device: torch.device) -> object:
             parameters = _parameters(device)
             _give_gradients(parameters)

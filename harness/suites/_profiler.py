@@ -27,6 +27,7 @@ class Profiler(Suite):
         return profiler
 
     def test_records_ops_with_their_shapes(self) -> None:
+        """An op's event has its input shapes, and the enclosing label as its parent."""
         events = [event for event in self._profiled().events() if event.name == "aten::mm"]
         expect(events, "the profile has no aten::mm")
         self.assert_equal(
@@ -34,9 +35,11 @@ class Profiler(Suite):
         )
 
     def test_table(self) -> None:
+        """The table of averages lists the op."""
         expect("aten::mm" in self._profiled().key_averages().table(), "the table has no aten::mm")
 
     def test_chrome_trace(self) -> None:
+        """The exported trace holds the op and the label."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "trace.json")
             self._profiled().export_chrome_trace(str(path))
@@ -44,6 +47,7 @@ class Profiler(Suite):
         expect({"aten::mm", "a step"} <= names, "the trace lacks an op or a label")
 
     def test_records_backward(self) -> None:
+        """The profile holds the nodes of a backward pass."""
         self.require("autograd")
         leaf = torch.ones(3, device=self.device, requires_grad=True)
         with profile(activities=[ProfilerActivity.CPU]) as profiler:

@@ -49,6 +49,7 @@ class Random(Suite):
         quick=lambda draw, dtype: dtype is torch.float32 or draw in ("rand", "randn"),
     )
     def test_distribution(self, draw: str, dtype: torch.dtype) -> None:
+        """A large sample passes a Kolmogorov-Smirnov test against the op's distribution."""
         self._seed(1)
         sample = DRAWS[draw].fn(torch.empty(_COUNT, dtype=dtype, device=self.device))
         self.assert_equal(sample.device, self.device)
@@ -56,7 +57,7 @@ class Random(Suite):
 
     @cases(draw=["rand", "randn", "bernoulli_", "randint", "dropout"])
     def test_elements_are_independent(self, draw: str) -> None:
-        """A block that restarts the sequence has the right distribution, and repeats its neighbour."""
+        """Draws are uncorrelated at every lag, which finds a block that restarts the sequence."""
         self._seed(2)
         sample = torch.tensor(self._draw(draw, 8192) + self._draw(draw, 8192), dtype=torch.float64)
         spectrum = torch.fft.rfft((sample - sample.mean()) / sample.std(), 2 * len(sample))
@@ -66,6 +67,7 @@ class Random(Suite):
 
     @cases(draw=[name for name, draw in DRAWS.items() if draw.fills], form=["sliced", "transposed", "offset"])
     def test_fills_a_view(self, draw: str, form: str) -> None:
+        """An in-place draw fills every element of a view, and nothing around it."""
         self._seed(3)
         operand = awkward(torch.full((65, 33), 1000.0), form)
         tensor, memory = operand.place(self.device)
@@ -78,6 +80,7 @@ class Random(Suite):
 
     @cases(draw=DRAWS)
     def test_follows_the_seed(self, draw: str) -> None:
+        """One seed repeats the numbers, another changes them, and each draw advances the generator."""
         runs = []
         for seed in (7, 7, 8):
             self._seed(seed)
@@ -88,6 +91,7 @@ class Random(Suite):
 
     @cases(draw=_WITH_GENERATOR)
     def test_follows_its_generator(self, draw: str) -> None:
+        """A draw with `generator=` uses and advances that generator alone."""
         runs, after = [], []
         for default_seed, seed in ((1, 7), (2, 7), (1, 8)):
             self._seed(default_seed)
@@ -102,6 +106,7 @@ class Random(Suite):
 
     @cases(draw=DRAWS)
     def test_leaves_the_cpu_generator_alone(self, draw: str) -> None:
+        """Seeding the device and drawing on it leave CPU's generator unchanged."""
         self._require_own_generator()
         before = torch.get_rng_state()
         self._seed(4)
@@ -112,6 +117,7 @@ class Random(Suite):
         )
 
     def test_manual_seed_reaches_the_device(self) -> None:
+        """`torch.manual_seed` and the device module's functions seed the device alike."""
         runs = []
         for seed_with in (torch.manual_seed, self._states().manual_seed, self._seed):
             seed_with(11)
@@ -120,6 +126,7 @@ class Random(Suite):
         expect(runs[0] == runs[1] == runs[2], "the ways to seed the device disagree")
 
     def test_default_state_round_trip(self) -> None:
+        """The state is a byte tensor on CPU, and restoring it repeats the numbers."""
         self._seed(5)
         self._draw()
         state = self._states().get_rng_state()
@@ -131,6 +138,7 @@ class Random(Suite):
 
     @cases(way=["set_state", "clone_state", "deepcopy", "pickle"])
     def test_generator_is_copied(self, way: str) -> None:
+        """A copy of a generator has its seed, and continues its sequence."""
         generator = self._generator(5)
         self._draw(generator=generator)
         twin = {
@@ -143,6 +151,7 @@ class Random(Suite):
         expect(self._draw(generator=generator) == self._draw(generator=twin), "the copy gave other numbers")
 
     def test_reseeding_restarts(self) -> None:
+        """`manual_seed` restarts a generator's sequence, also for 0 and for a seed beyond 32 bits."""
         generator = self._generator(1)
         for seed in (1, 0, 2**40 + 3):
             first = self._draw(generator=generator.manual_seed(seed))
@@ -152,12 +161,14 @@ class Random(Suite):
             )
 
     def test_generators_are_separate(self) -> None:
+        """Using or making one generator does not affect another."""
         one, other = self._generator(1), self._generator(1)
         first = self._draw(generator=one)
         self._generator(2)
         expect(self._draw(generator=other) == first, "two generators share their state")
 
     def test_seed_picks_a_new_seed(self) -> None:
+        """`Generator.seed` picks a new seed each time, returns it and uses it."""
         generator = self._generator(1)
         seeds = [generator.seed(), generator.seed()]
         self.assert_equal(generator.initial_seed(), seeds[1])
@@ -168,11 +179,13 @@ class Random(Suite):
         )
 
     def test_cpu_generator_is_refused(self) -> None:
+        """A draw on the device raises if it is given a CPU generator."""
         self.require("device_checks")
         with refused("a CPU generator for a draw on the device"):
             self._draw(generator=torch.Generator())
 
     def test_fork_rng(self) -> None:
+        """`fork_rng` restores the device's generator."""
         self._require_own_generator()
         with torch.random.fork_rng(devices=[0], device_type=self.device.type):
             inside = self._draw()
@@ -180,21 +193,26 @@ class Random(Suite):
 
     @cases(size=[0, 1, 31, 33, 1025])
     def test_randperm_is_a_permutation(self, size: int) -> None:
+        """`randperm` holds each number exactly once."""
         self.assert_equal(sorted(torch.randperm(size, device=self.device).tolist()), list(range(size)))
 
     def test_wide_integer_range(self) -> None:
+        """`randint` covers a range near 2^61, with random low bits."""
         self._seed(1)
         sample = torch.randint(2**60, 2**61, (257,), device=self.device).cpu()
         expect(sample.min() >= 2**60 and sample.max() > 1.5 * 2**60, "the range is not the one asked for")
         expect(len((sample % 4).unique()) == 4, "the low bits are not random")
 
     def test_dropout_gradient_follows_its_mask(self) -> None:
+        """Dropout's backward pass uses the mask of its forward pass."""
         self.require("autograd")
         ones = torch.ones(33, 9, device=self.device, requires_grad=True)
         dropped = F.dropout(ones.t(), 0.75)
         self.assert_close(torch.autograd.grad(dropped.sum(), ones)[0].t(), dropped.cpu())
 
     def test_dropout_at_its_limits(self) -> None:
+        """Dropout gives CPU's results with a probability of 0 or 1, and outside training."""
+
         def program(device: torch.device) -> object:
             x = torch.randn(33).to(device)
             fused = [
@@ -206,6 +224,7 @@ class Random(Suite):
 
     @cases(reentrant=[False, True])
     def test_checkpoint_repeats_its_dropout(self, reentrant: bool) -> None:
+        """Activation checkpointing recomputes dropout with the same mask."""
         self.require("autograd")
         ones = torch.ones(257, device=self.device, requires_grad=True)
         dropped = checkpoint(lambda x: F.dropout(x, 0.5) * x, ones, use_reentrant=reentrant)

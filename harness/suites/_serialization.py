@@ -90,12 +90,14 @@ class Serialization(Suite):
 
     @cases(way=_WAYS, dtype=ALL)
     def test_tensor(self, way: str, dtype: torch.dtype) -> None:
+        """Empty, 0-dim and plain tensors come back with their values, on the device."""
         values = [random_values(shape, dtype) for shape in [(), (0, 2), (3, 11)]]
         loaded = _WAYS[way]([each.to(self.device) for each in values])
         self.assert_equal((loaded, [each.device for each in loaded]), (values, [self.device] * 3))
 
     @cases(way=_WAYS)
     def test_layout(self, way: str) -> None:
+        """A tensor comes back with its strides."""
         for form in LAYOUTS:
             operand = awkward(random_values((2, 3, 1, 4), torch.float32), form)
             expected, loaded = operand.place(CPU).tensor, _WAYS[way](operand.place(self.device).tensor)
@@ -103,12 +105,15 @@ class Serialization(Suite):
 
     @cases(way=["weights_only", "deepcopy"], dtype=[torch.complex64])
     def test_lazy_bits(self, way: str, dtype: torch.dtype) -> None:
+        """Conjugate and negative views come back with their values."""
         values = random_values((5,), dtype).conj()
         tensor = values.conj().to(self.device).conj()
         self.assert_equal([_WAYS[way](tensor), _WAYS[way](tensor.imag)], [values, values.imag])
 
     @cases(way=_KEEP_SHARING)
     def test_views_still_share(self, way: str) -> None:
+        """Views that are saved together share memory afterwards, but not with the originals."""
+
         def program(device: torch.device) -> object:
             base = torch.arange(12.0).to(device)
             loaded = _WAYS[way]([base, base[3:9].view(2, 3).t(), base[::5]])
@@ -119,6 +124,7 @@ class Serialization(Suite):
 
     @cases(way=_WAYS)
     def test_parameter(self, way: str) -> None:
+        """A parameter comes back as a parameter, with its `requires_grad`."""
         values = torch.randn(3)
         loaded = _WAYS[way]([nn.Parameter(values.to(self.device), flag) for flag in (True, False)])
         self.assert_equal(
@@ -128,6 +134,7 @@ class Serialization(Suite):
 
     @cases(way=["any_object", "deepcopy", "pickle"])
     def test_module_keeps_weights_tied(self, way: str) -> None:
+        """A whole module comes back with its state, and with tied weights still tied."""
         model = _tied_model()
         expected = copy.deepcopy(model.state_dict())
         loaded = _WAYS[way](model.to(self.device))
@@ -136,12 +143,14 @@ class Serialization(Suite):
 
     @cases(way=_KEEP_SHARING)
     def test_state_dict_keeps_weights_tied(self, way: str) -> None:
+        """The tied entries of a state dict still share memory afterwards."""
         state = _WAYS[way](_tied_model().to(self.device).state_dict())
         state["0.weight"].fill_(3)
         self.assert_equal(state["2.weight"], torch.full((7, 4), 3.0))
 
     @cases(through=["device", "cpu"], weights_only=[True, False])
     def test_training_resumes(self, through: str, weights_only: bool) -> None:
+        """A model and optimizer restored from a checkpoint take the same step as the originals."""
         self.require("autograd")
         models = [_tied_model().to(self.device) for _ in range(2)]
         optimizers = [torch.optim.Adam(model.parameters(), lr=0.1, eps=1e-3) for model in models]
@@ -161,6 +170,7 @@ class Serialization(Suite):
         weights_only=[True, False],
     )
     def test_map_location(self, form: str, direction: str, weights_only: bool) -> None:
+        """Each form of `map_location` moves a saved view between CPU and the device."""
         source, target = (self.device, CPU) if direction == "to_cpu" else (CPU, self.device)
         locations: dict[str, Any] = {
             "string": target.type,
@@ -175,11 +185,13 @@ class Serialization(Suite):
         self._compare_on_host(loaded.cpu(), values[1:].t(), "the loaded tensor")
 
     def test_file_names_the_device(self) -> None:
+        """A saved storage's location is the device with its index, or CPU."""
         locations: list[str] = []
         torch.load(_saved(torch.ones(2, device=self.device)), map_location=lambda _, at: locations.append(at))  # type: ignore[arg-type, return-value]
         expect(set(locations) <= {str(self.device), "cpu"} and locations, f"the file says {locations}")
 
     def test_opens_on_a_machine_without_the_device(self) -> None:
+        """A process without the backend loads a checkpoint with `map_location="cpu"`."""
         watchdog.allow(4)
         values = torch.arange(6.0).view(2, 3)
         with tempfile.TemporaryDirectory() as folder:
@@ -194,6 +206,7 @@ class Serialization(Suite):
         self.assert_equal(done.stdout.splitlines()[-1], str([values.tolist(), values.t().tolist()]))
 
     def test_map_location_meta(self) -> None:
+        """A saved tensor loads onto the meta device with its shape."""
         loaded = torch.load(_saved(torch.ones(2, 3, device=self.device)), map_location="meta")
         self.assert_equal((loaded.device.type, loaded.shape), ("meta", (2, 3)))
 
@@ -203,6 +216,7 @@ class Serialization(Suite):
         dtype=[torch.float32, torch.bfloat16, torch.int64],
     )
     def test_rebuild(self, path: str, weights_only: bool, dtype: torch.dtype) -> None:
+        """A tensor pickled as a CPU tensor or a numpy array is rebuilt on the device, or mapped to CPU."""
         values, requires_grad = random_values((3, 11), dtype), dtype.is_floating_point
         file = _saved(_Rebuilt(path, values, self.device, requires_grad))
         with torch.serialization.safe_globals(_numpy_globals(values.float() if requires_grad else values)):
@@ -214,6 +228,7 @@ class Serialization(Suite):
 
     @cases(locale=["en_US", "ja_JP", "ru_RU"], mmap=[False, True])
     def test_checkpoint_with_user_data(self, locale: str, mmap: bool) -> None:
+        """Keys, file names and objects in several languages survive, with or without `mmap`."""
         fake = faker.Faker(locale)
         fake.seed_instance(zlib.crc32(locale.encode()))
         tensors = {

@@ -26,6 +26,7 @@ class Sharding(_DataParallel):
     @on_ranks(2, 3, quick=[2])
     @cases(bucket_views=[False, True])
     def test_zero(self, bucket_views: bool) -> None:
+        """`ZeroRedundancyOptimizer` trains to CPU's parameters."""
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         model = self._ddp()
@@ -36,7 +37,7 @@ class Sharding(_DataParallel):
 
     @on_ranks(2)
     def test_zero_consolidates(self) -> None:
-        """Each rank's state travels as a saved file (pytorch#74738)."""
+        """Rank 0 collects the optimizer's state, which each rank sends as a saved file (pytorch#74738)."""
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         model = self._ddp()
@@ -52,6 +53,7 @@ class Sharding(_DataParallel):
 
     @on_ranks(2, 3, quick=[2])
     def test_fsdp(self) -> None:
+        """`FullyShardedDataParallel` trains to CPU's parameters."""
         from torch.distributed.fsdp import FullyShardedDataParallel
 
         model = FullyShardedDataParallel(
@@ -72,14 +74,17 @@ class Sharding(_DataParallel):
 
     @on_ranks(2, 3, quick=[2])
     def test_fully_shard(self) -> None:
+        """`fully_shard` trains to CPU's parameters."""
         self._fully_sharded(self._mesh())
 
     @on_ranks(4, quick=[])
     def test_hybrid_shard(self) -> None:
+        """`fully_shard` on a 2 by 2 mesh, replicated and sharded, trains to CPU's parameters."""
         self._fully_sharded(self._mesh(2, 2))
 
     @on_ranks(2, 3, quick=[2])
     def test_dtensor_redistributes(self) -> None:
+        """A DTensor keeps its values between sharded, replicated and partial placements."""
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
         mesh, whole = self._mesh(), contribution(0, (7, 5))
@@ -96,6 +101,7 @@ class Sharding(_DataParallel):
 
     @on_ranks(2, 4, quick=[2])
     def test_tensor_parallel(self) -> None:
+        """A model split by columns and rows gives CPU's output and gradients."""
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
         plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}

@@ -28,11 +28,13 @@ class Streams(Suite):
         return torch.accelerator.current_stream()
 
     def test_current_stream(self) -> None:
+        """The current stream is on the device, and stays the same between calls."""
         stream = self._current()
         self.assert_equal(stream.device, self.device)
         expect(stream == self._current(), "the current stream changed by itself")
 
     def test_context_sets_and_restores(self) -> None:
+        """Nested `with stream:` blocks set the current stream, and restore it."""
         first, outer, inner = self._current(), torch.Stream(self.device), torch.Stream(self.device)
         seen = []
         with outer:
@@ -42,6 +44,7 @@ class Streams(Suite):
         self.assert_equal([*seen, self._current()], [inner, outer, first])
 
     def test_set_stream(self) -> None:
+        """`torch.accelerator.set_stream` changes the current stream."""
         first, side = self._current(), torch.Stream(self.device)
         try:
             torch.accelerator.set_stream(side)
@@ -61,6 +64,7 @@ class Streams(Suite):
         producer=["side", "default"],
     )
     def test_orders_work(self, way: str, producer: str) -> None:
+        """After each way of waiting, one stream sees all that another has written."""
         tensor, streams = self._zeros(), [torch.Stream(self.device), self._current()]
         writer, reader = streams if producer == "side" else streams[::-1]
         event = torch.Event(self.device)
@@ -79,6 +83,7 @@ class Streams(Suite):
             self.assert_equal(tensor * 2, torch.full((_SIZE,), 2.0 * _STEPS))
 
     def test_event_marks_the_stream_it_was_given(self) -> None:
+        """`Event.record(stream)` marks that stream, and replaces the earlier record."""
         tensor, side = self._zeros(), torch.Stream(self.device)
         event = side.record_event()
         for turn in (1, 2, 3):  # each record takes the place of the last
@@ -90,6 +95,7 @@ class Streams(Suite):
             self.assert_equal(tensor.clone(), torch.full((_SIZE,), float(turn * _STEPS)))
 
     def test_waiting_is_transitive(self) -> None:
+        """Waiting for a stream also waits for what that stream waited for."""
         tensor, first, second = self._zeros(), torch.Stream(self.device), torch.Stream(self.device)
         with first:
             self._add_slowly(tensor)
@@ -98,6 +104,7 @@ class Streams(Suite):
         self.assert_equal(tensor + 1, torch.full((_SIZE,), _STEPS + 1.0))
 
     def test_query(self) -> None:
+        """An unrecorded event is complete, as are a stream and its event after a synchronization."""
         tensor, side, event = self._zeros(), torch.Stream(self.device), torch.Event(self.device)
         expect(event.query(), "an event that was never recorded is not complete")
         with side:
@@ -107,6 +114,7 @@ class Streams(Suite):
         expect(side.query() and event.query(), "work is not complete after its stream was synchronized")
 
     def test_elapsed_time(self) -> None:
+        """The times between three events are not negative, and are in order."""
         self.require("event_timing")
         tensor = self._zeros()
         start, middle, end = events = [torch.Event(self.device, enable_timing=True) for _ in range(3)]
@@ -118,6 +126,7 @@ class Streams(Suite):
         expect(0 <= part <= whole, f"the times {part} and {whole} ms are not in order")
 
     def test_record_stream_delays_reuse(self) -> None:
+        """After `record_stream`, freed memory is not reused while that stream may read it."""
         side = torch.Stream(self.device)
         busy, source = self._zeros(), torch.ones(_SIZE, device=self.device)
         side.wait_stream(self._current())
@@ -132,6 +141,7 @@ class Streams(Suite):
         )
 
     def test_backward_on_a_side_stream(self) -> None:
+        """The gradient of a backward pass on a side stream is ready after waiting for that stream."""
         self.require("autograd")
         leaf, side = self._zeros().requires_grad_(), torch.Stream(self.device)
         with side:
@@ -141,6 +151,7 @@ class Streams(Suite):
         self.harness.synchronize()
 
     def test_prefetch_from_pinned_memory(self) -> None:
+        """Batches that are copied on a side stream arrive intact on the current one."""
         self.require("pinned_memory")
         hosts = [torch.full((_SIZE,), float(index)).pin_memory() for index in range(4)]
         total, side = self._zeros(), torch.Stream(self.device)

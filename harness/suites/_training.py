@@ -66,6 +66,8 @@ class Training(Suite):
 
     @cases(job=_JOBS)
     def test_first_steps_match_cpu(self, job: str) -> None:
+        """Three steps of SGD give CPU's losses and parameters."""
+
         def program(device: torch.device) -> object:
             model, losses = self._train(
                 job, device, lambda each: torch.optim.SGD(each, 0.05, momentum=0.9), 3
@@ -80,12 +82,15 @@ class Training(Suite):
         quick=lambda job, dtype: job == "mlp" or dtype is torch.float32,
     )
     def test_converges(self, job: str, dtype: torch.dtype) -> None:
+        """Forty steps of Adam cut the loss tenfold, in float32 and under autocast."""
         autocast = None if dtype is torch.float32 else dtype
         losses = self._train(job, self.device, lambda each: torch.optim.Adam(each, 0.03), 40, autocast)[1]
         first, last = losses[0].item(), min(loss.item() for loss in losses[-5:])
         expect(last < first / 10, f"the loss went only from {first:.3f} to {last:.3f}")
 
     def test_gradients_accumulate(self) -> None:
+        """Gradients add up over several backward passes as on CPU."""
+
         def program(device: torch.device) -> object:
             model, inputs = _JOBS["mlp"]()
             for batch in inputs.to(device).split(5):
@@ -95,6 +100,8 @@ class Training(Suite):
         self._like_cpu(program, slack=10)
 
     def test_gradient_penalty(self) -> None:
+        """The gradient of a gradient's norm, which needs double backward, is CPU's."""
+
         def program(device: torch.device) -> object:
             model, inputs = _JOBS["mlp"]()
             inputs = inputs.to(device).requires_grad_()

@@ -74,6 +74,7 @@ class Views(Suite):
 
     @cases(view=_VIEWS)
     def test_shares_memory(self, view: str) -> None:
+        """A view has CPU's geometry, and a write to it or to its base shows in both."""
         self.require(_NEEDS.get(view, torch.float32))
 
         def program(device: torch.device) -> object:
@@ -91,6 +92,8 @@ class Views(Suite):
 
     @cases(chain=range(12))
     def test_random_chain(self, chain: int) -> None:
+        """A seeded chain of views and writes gives CPU's values, strides and aliasing."""
+
         def program(device: torch.device) -> object:
             choose = random.Random(chain)
             tensors = [random_values((4, 5, 6), torch.float32).round().to(device)]
@@ -104,6 +107,8 @@ class Views(Suite):
         self._like_cpu(program, slack=0)
 
     def test_assignment(self) -> None:
+        """Indexing by slices, tensors and masks reads and writes as on CPU."""
+
         def program(device: torch.device) -> object:
             x = torch.zeros(4, 5, device=device)
             x[1:][0, 2] = 7
@@ -116,6 +121,8 @@ class Views(Suite):
         self._like_cpu(program)
 
     def test_elementwise_ops_keep_a_dense_layout(self) -> None:
+        """Elementwise results of a channels-last tensor have CPU's strides."""
+
         def program(device: torch.device) -> object:
             x = torch.ones(2, 3, 4, 5).to(device, memory_format=torch.channels_last)
             resized = [op(x, out=x.new_empty(0)) for op in (torch.abs, torch.neg)]
@@ -124,14 +131,18 @@ class Views(Suite):
         self._like_cpu(program)
 
     def test_view_of_incompatible_strides_is_refused(self) -> None:
+        """A flat view of a transposed matrix raises."""
         with refused("a flat view of a transposed matrix"):
             torch.ones(2, 3, device=self.device).t().view(6)
 
     def test_view_beyond_the_storage_is_refused(self) -> None:
+        """`as_strided` raises if it would reach beyond the storage."""
         with refused("a view beyond the storage"):
             torch.ones(4, device=self.device).as_strided((4,), (1,), 2**20)
 
     def test_set(self) -> None:
+        """Each form of `set_` shares the given memory, and `is_set_to` agrees with CPU."""
+
         def program(device: torch.device) -> object:
             source: Any = torch.arange(12.0).to(device)
             by_tensor, by_storage, by_geometry, emptied = (torch.ones(1, device=device) for _ in range(4))
@@ -152,6 +163,8 @@ class Views(Suite):
         self._like_cpu(program, slack=0)
 
     def test_resize_keeps_values_and_views(self) -> None:
+        """`resize_` keeps the values, and earlier views follow the grown storage."""
+
         def program(device: torch.device) -> object:
             tensor = torch.arange(6).to(device)
             view, tail = tensor[2:5], tensor[4:]
@@ -164,6 +177,7 @@ class Views(Suite):
         self._like_cpu(program, slack=0)
 
     def test_resize_to_a_memory_format(self) -> None:
+        """`resize_` gives the strides of the memory format asked for."""
         self._like_cpu(
             lambda device: (
                 torch.empty(0, device=device).resize_(2, 3, 4, 5, memory_format=torch.channels_last).stride()
@@ -171,6 +185,8 @@ class Views(Suite):
         )
 
     def test_out_of_another_size_is_resized(self) -> None:
+        """An `out=` tensor of another shape is resized to the result's."""
+
         def program(device: torch.device) -> object:
             x = torch.arange(6.0).view(2, 3).to(device)
             outs = [torch.zeros(shape, device=device) for shape in [(1,), (3, 2), (6,), (4, 4), (0, 3)]]
@@ -181,6 +197,7 @@ class Views(Suite):
         self._like_cpu(program)
 
     def test_write_through_a_view_is_seen_by_autograd(self) -> None:
+        """An in-place op on a view is part of its base's gradient."""
         self.require("autograd")
 
         def program(device: torch.device) -> object:
@@ -192,6 +209,7 @@ class Views(Suite):
         self._like_cpu(program)
 
     def test_write_through_a_view_invalidates_a_saved_tensor(self) -> None:
+        """Backward raises if a saved tensor was overwritten through a view."""
         self.require("autograd")
         result = torch.ones(4, device=self.device, requires_grad=True).exp()
         result[1:].detach().zero_()
@@ -199,6 +217,7 @@ class Views(Suite):
             result.sum().backward()
 
     def test_view_outlives_its_base(self) -> None:
+        """A view keeps its memory after its base is freed."""
         view = torch.arange(64.0).to(self.device)[32:].data
         fillers = [torch.zeros(64, device=self.device) for _ in range(8)]
         expect(not any(_shared(view, each) for each in fillers), "a live view's memory was given out again")
