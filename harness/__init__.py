@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from harness._vendor.device import DeviceHarness
 
 __all__ = ["DeviceHarness", "HarnessError", "Suite", "cases", "instantiate_suites", "on_ranks"]
+__version__: str
 
 # Names load on first use, so that the controller of a run never imports torch.
 _HOMES = {
@@ -25,12 +26,24 @@ _HOMES = {
     "on_ranks": "_testing.suite",
 }
 
+
+def _version() -> str:
+    from importlib import metadata  # slow to import
+
+    try:
+        return metadata.version("fakeaccel")  # the distribution that holds both packages
+    except metadata.PackageNotFoundError:
+        raise AttributeError("harness has no __version__, since it is not installed") from None
+
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return _version()
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return list(__all__)
+        return [*__all__, "__version__"]
