@@ -29,3 +29,7 @@ def results_in(path):
     document = json.loads(path.read_text(encoding="utf-8"))
     assert document["format"] == 1
     return {result["id"]: result for result in document["results"]}
+
+
+def outcomes(results):
+    return {test_id.partition("/")[2]: result["outcome"] for test_id, result in results.items()}

@@ -8,11 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness._run.cli import main
-from tests.harness.command import VENDORS, results_in, run, start
-
-
-def outcomes(results):
-    return {test_id.partition("/")[2]: result["outcome"] for test_id, result in results.items()}
+from tests.harness.command import VENDORS, outcomes, results_in, run, start
 
 
 def test_a_run_survives_crashes_and_hangs_and_reports_each_test(tmp_path):
@@ -97,24 +93,6 @@ def test_written_gaps_make_the_same_run_pass(tmp_path):
     second = run(*arguments, "--gaps", tmp_path / "gaps.toml")
     assert (first.returncode, second.returncode) == (1, 0)
     assert "OK: 1 passed, 2 known gap" in second.stdout
-
-
-def test_ranks_are_processes_that_are_reused_and_whose_death_costs_one_test(tmp_path):
-    arguments = f"{VENDORS}:Plain", "--id", "ranks/*", "--timeout", "3", "--json", tmp_path / "out.json"
-    run(*arguments, env={"NOTES": str(tmp_path)})
-    results = results_in(tmp_path / "out.json")
-
-    assert list(outcomes(results).values()) == ["failed", "passed", "crashed", "timed_out"]
-    assert "in test_fails" in results["ranks/fails/2_ranks"]["details"]
-    assert results["ranks/crashes/2_ranks"]["message"] == "RankCrashed: rank 1 died with exit code -6"
-    assert "in test_crashes" in results["ranks/crashes/2_ranks"]["details"]
-    assert "in test_hangs" in results["ranks/hangs/1_ranks"]["details"]
-    first, second = (
-        [(tmp_path / f"{name}.{rank}").read_text() for rank in (0, 1)] for name in ("first", "second")
-    )
-    assert first == second
-    assert first[0] != first[1]
-    assert first[0].endswith(" 127.0.0.1")
 
 
 def test_a_run_that_collects_nothing_fails():
