@@ -205,7 +205,7 @@ def _listing(entry: Entry) -> Listing:
 
 
 def _trace(error: BaseException) -> str:
-    """The traceback from the test's own frame on."""
+    """The traceback from the test's own frame on, without `generate._run`, `execute` and its `_call`."""
     frames = start = error.__traceback__
     while frames is not None:
         code = frames.tb_frame.f_code
