@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -132,8 +131,13 @@ def _unseeded(fn: Callable[..., object]) -> Callable[..., object]:
     """
 
     def call(*args: object, **kwargs: object) -> object:
-        with mock.patch.object(_database, "wrapper_set_seed", _just_call):
+        # Not `mock.patch`, which takes longer than a small op.
+        names = vars(_database)
+        seeded, names["wrapper_set_seed"] = names["wrapper_set_seed"], _just_call
+        try:
             return fn(*args, **kwargs)
+        finally:
+            names["wrapper_set_seed"] = seeded
 
     return call
 
