@@ -9,12 +9,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fakeaccel._checks.configuration import configure
     from fakeaccel._checks.faults import inject
     from fakeaccel._checks.footprint import forbid_leaks, limit_peak
     from fakeaccel._checks.host_syncs import forbid_sync
-    from fakeaccel._checks.tracing import trace
-    from fakeaccel._distributed.launch import spawn
+    from fakeaccel._checks.trace.tracing import trace
     from fakeaccel._errors import (
         CollectiveMismatchError,
         DeadlockError,
@@ -25,7 +23,9 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from fakeaccel._install import install
-    from fakeaccel._machine.profiles import Profile
+    from fakeaccel._install.configuration import configure
+    from fakeaccel._profiles.profile import Profile
+    from fakeaccel._ranks.launch import spawn
 
 __all__ = [
     "CollectiveMismatchError",
@@ -53,17 +53,17 @@ _HOMES = {
     "DeviceMismatchError": "_errors",
     "FakeAccelError": "_errors",
     "HostSyncError": "_errors",
-    "Profile": "_machine.profiles",
+    "Profile": "_profiles.profile",
     "StreamRaceError": "_errors",
     "UnsupportedError": "_errors",
-    "configure": "_checks.configuration",
+    "configure": "_install.configuration",
     "forbid_leaks": "_checks.footprint",
     "forbid_sync": "_checks.host_syncs",
     "inject": "_checks.faults",
     "install": "_install",
     "limit_peak": "_checks.footprint",
-    "spawn": "_distributed.launch",
-    "trace": "_checks.tracing",
+    "spawn": "_ranks.launch",
+    "trace": "_checks.trace.tracing",
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,7 @@ import sys
 CASES = {
     "install(), after import torch": ("import torch", "import fakeaccel; fakeaccel.install()", 300),
     "unused, added to import torch": ("import os", "import fakeaccel._boot; fakeaccel._boot.autoload()", 10),
-    "unused, added to pytest's start": ("import pytest", "import fakeaccel._integrations.pytest_plugin", 10),
+    "unused, added to pytest's start": ("import pytest", "import fakeaccel._pytest.plugin", 10),
 }
 
 

@@ -3,9 +3,9 @@
 import torch
 
 from ci.mutation.planting import as_if_contiguous, mutant, replace_kernel, without_offset, wrap
-from fakeaccel._distributed import arithmetic
-from fakeaccel._distributed.group import Group
-from fakeaccel._distributed.work import Work
+from fakeaccel._collectives import arithmetic
+from fakeaccel._collectives.group import Group
+from fakeaccel._collectives.work import Work
 from fakeaccel._machine.generators import DeviceGenerator
 from fakeaccel._module.streams import Event, Stream
 from fakeaccel._ops import copies, library

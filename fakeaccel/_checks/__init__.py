@@ -1,10 +1,7 @@
 """Observers of the activity path: what turns a latent bug into an error."""
 
-from fakeaccel._checks import races
-from fakeaccel._checks.configuration import use_profile
+from fakeaccel._checks.races import device_memory as races
 from fakeaccel._machine.activity import RECORD
-
-__all__ = ["register", "use_profile"]
 
 
 def register() -> None:

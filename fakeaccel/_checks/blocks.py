@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from fakeaccel._machine.sites import locate, user_site
+from fakeaccel._bridge.sites import locate, user_site
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

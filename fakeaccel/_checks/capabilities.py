@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
+from fakeaccel._bridge.sites import describe
 from fakeaccel._checks.scopes import asked_by
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.activity import ALLOC, COLLECTIVE, COPY, KERNEL, Activity
 from fakeaccel._machine.memory import Region
-from fakeaccel._machine.profiles import Profile
-from fakeaccel._machine.sites import describe
 from fakeaccel._machine.state import machine
+from fakeaccel._profiles.profile import Profile
 
 # These widen to float64 except on devices that they know, by name, to lack it.
 _KNOW_THEIR_DEVICES = {"torch._tensor_str", "torch.amp.grad_scaler", "torch.testing._comparison"}

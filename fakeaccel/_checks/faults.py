@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 
+from fakeaccel._bridge.sites import describe
 from fakeaccel._checks import capabilities
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope, process_rank, rank_of
 from fakeaccel._errors import FakeAccelError, RankKilled
 from fakeaccel._machine.activity import ALLOC, COLLECTIVE, COPY, KERNEL, POLL, SYNC, Activity
 from fakeaccel._machine.memory import Pool, Region, format_bytes
-from fakeaccel._machine.profiles import op_name
-from fakeaccel._machine.sites import describe
+from fakeaccel._profiles.profile import op_name
 from fakeaccel._settings import SettingsError
 
 # The channels whose activities each fault counts: without `op`, and with it.

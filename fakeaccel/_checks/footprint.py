@@ -5,13 +5,13 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Sequence
 
+from fakeaccel._bridge.sites import describe
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope
 from fakeaccel._machine.activity import ALLOC, Activity
 from fakeaccel._machine.memory import Allocator, Region, format_bytes, largest
-from fakeaccel._machine.profiles import check_bytes
-from fakeaccel._machine.sites import describe
 from fakeaccel._machine.state import machine
+from fakeaccel._profiles.profile import check_bytes
 
 
 def forbid_leaks() -> Block[None]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 
+from fakeaccel._bridge.sites import describe
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope
 from fakeaccel._errors import HostSyncError
 from fakeaccel._machine.activity import SYNC, Activity
 from fakeaccel._machine.memory import Region
-from fakeaccel._machine.sites import describe
 from fakeaccel._ops import syncs
 
 _MASK = "Use torch.where or masked_fill, whose shapes do not depend on the values."

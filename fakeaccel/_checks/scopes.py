@@ -9,8 +9,8 @@ from types import FrameType
 
 import torch.distributed as dist
 
+from fakeaccel._bridge.sites import is_user_file
 from fakeaccel._machine.memory import Allocator
-from fakeaccel._machine.sites import is_user_file
 from fakeaccel._machine.state import local, machine
 
 

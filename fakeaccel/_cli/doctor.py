@@ -46,8 +46,8 @@ def _print_versions() -> None:
 
 
 def _print_device() -> None:
+    from fakeaccel._install.requirements import NEWEST_TESTED, torch_release
     from fakeaccel._machine.state import machine
-    from fakeaccel._requirements import NEWEST_TESTED, torch_release
     from fakeaccel._settings import VARIABLE
 
     if torch_release() > NEWEST_TESTED:

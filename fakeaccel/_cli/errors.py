@@ -68,7 +68,7 @@ def _is_the_programs(entry: TracebackType) -> bool:
 
 def _one_message(error: UsageError) -> str:
     """The message, followed by those of the user's lines that it does not name, innermost first."""
-    from fakeaccel._machine.sites import is_user_file
+    from fakeaccel._bridge.sites import is_user_file
 
     lines = [f"fakeaccel: {error}"]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

@@ -42,7 +42,7 @@ def _note_missing_stand_in() -> None:
 
 
 def _as_ranks(program: Program, options: argparse.Namespace) -> Callable[[], object]:
-    from fakeaccel._distributed.launch import MAX_RANKS, run_script
+    from fakeaccel._ranks.launch import MAX_RANKS, run_script
 
     if options.nproc > MAX_RANKS:
         raise CommandError(f"--nproc must be from 1 to {MAX_RANKS}, not {options.nproc}")

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fakeaccel._machine.sites import Site, user_site
+from fakeaccel._bridge.sites import Site, user_site
 from fakeaccel._machine.streams import Mark, Timeline, finish
 
 if TYPE_CHECKING:

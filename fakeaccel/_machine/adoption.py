@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from fakeaccel._bridge.profiling import unrecorded
 from fakeaccel._machine.activity import ALLOC, Activity
 from fakeaccel._machine.memory import Allocation, Array, Geometry, Request
-from fakeaccel._machine.profiling import unrecorded
 from fakeaccel._machine.state import machine
 from fakeaccel._machine.tensors import alias, bytes_of, copy_bits, geometry_of, storage_at, view_of
 

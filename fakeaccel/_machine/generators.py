@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.guard import DEVICE_TYPE
+from fakeaccel._bridge.guard import DEVICE_TYPE
 
 DEFAULT_SEED = 67280421310721  # torch's own
 _STATE = struct.Struct("<QQ")

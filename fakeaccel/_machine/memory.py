@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from fakeaccel._bridge.heap import LARGE, trimmer
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._machine.activity import FREE, Activity
-from fakeaccel._machine.heap import LARGE, trimmer
-from fakeaccel._machine.sites import describe, user_site
 
 if TYPE_CHECKING:
     from fakeaccel._machine.state import Context, Machine

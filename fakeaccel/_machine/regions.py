@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError, FakeAccelError
 from fakeaccel._machine.activity import ALLOC
 from fakeaccel._machine.adoption import adopt, allocation_at, array_of
 from fakeaccel._machine.memory import Allocation, Geometry, Region
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._machine.state import local, machine
 from fakeaccel._machine.tensors import CPU, alias, copy_bits, cpu_kernel, extent, geometry_of, plain
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import FakeAccelError, UsageError
 from fakeaccel._machine.generators import DEFAULT_SEED, DeviceGenerator
 from fakeaccel._machine.memory import Allocator, Pool
-from fakeaccel._machine.profiles import GENERIC, Profile
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._machine.streams import Mark, StreamHistory, Timeline, finish, joined
+from fakeaccel._profiles.profile import GENERIC, Profile
 from fakeaccel._settings import Settings
 
 

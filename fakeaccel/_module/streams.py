@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from fakeaccel._bridge.guard import DEVICE_TYPE
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.activity import POLL, synchronize
-from fakeaccel._machine.guard import DEVICE_TYPE
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._machine.state import index_of, local, machine
 from fakeaccel._machine.streams import Mark, Timeline
 from fakeaccel._module.devices import Device

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._machine.tensors import CPU, host_empty_strided
 from fakeaccel._ops import composites, dropout_attention, library, placement
 from fakeaccel._ops.fallback import Kernel, device_kernel

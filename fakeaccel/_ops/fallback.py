@@ -10,18 +10,18 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import profiler
 
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.activity import KERNEL, Activity, synchronize
 from fakeaccel._machine.adoption import adopt, adopt_fresh
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import find_region, region_of, with_bits_of
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._machine.state import index_of, local
 from fakeaccel._machine.tensors import CPU, PLAIN_TYPES
 from fakeaccel._ops import host_calls, library, placement, selections, unsupported
-from fakeaccel._ops.loans import Loan
 from fakeaccel._ops.placement import Place
 from fakeaccel._ops.plan import Plan, Slot
+from fakeaccel._ops.resizable_outputs import Loan
 from fakeaccel._ops.writes import spare
 
 _autocast_is_on = torch._C._is_any_autocast_enabled

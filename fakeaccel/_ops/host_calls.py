@@ -11,8 +11,8 @@ import torch
 from torch._ops import OpOverload
 from torch.autograd import profiler
 
+from fakeaccel._bridge.profiling import unrecorded
 from fakeaccel._machine import generators
-from fakeaccel._machine.profiling import unrecorded
 from fakeaccel._machine.state import local
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU, cpu_kernel

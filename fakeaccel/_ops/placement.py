@@ -9,8 +9,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._ops import library
 
 

@@ -8,9 +8,9 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.memory import is_host_out_of_memory
-from fakeaccel._machine.sites import describe, user_site
 from fakeaccel._machine.state import machine
 from fakeaccel._machine.streams import Timeline
 

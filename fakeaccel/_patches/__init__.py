@@ -20,6 +20,6 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     stores,
     streams,
 )
-from fakeaccel._patches.registry import PATCHES, activate
+from fakeaccel._registry import PATCHES, activate
 
 __all__ = ["PATCHES", "activate"]

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._machine.profiles import DTYPES
 from fakeaccel._machine.state import local, machine
 from fakeaccel._module import devices, memory, streams
 from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._patches.registry import patch
+from fakeaccel._profiles.profile import DTYPES
+from fakeaccel._registry import patch
 
 
 def _capability(index: int) -> dict[str, Any]:

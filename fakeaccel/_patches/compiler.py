@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from fakeaccel._machine.state import machine
 from fakeaccel._module import devices, memory, streams
 from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 _DEVICE_FUNCTIONS = (
     *("current_device", "set_device", "device_count", "get_device_properties"),
@@ -34,7 +34,15 @@ def _current_stream(device: Any = None) -> torch.Stream:
 def dynamo_interface(module: Any) -> None:
     from torch._dynamo import device_interface, trace_rules
 
-    for package in ("_machine", "_ops", "_module", "_checks", "_patches.accelerator", "_patches.streams"):
+    for package in (
+        "_bridge",
+        "_machine",
+        "_ops",
+        "_module",
+        "_checks",
+        "_patches.accelerator",
+        "_patches.streams",
+    ):
         trace_rules.add(f"fakeaccel.{package}")  # they stand in for C++, which dynamo does not enter either
     # For the streams and events of compiled code, it would go around our classes to the C types.
     module.utils.build_stream = functools.partial(_build, "Stream")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from fakeaccel._bridge.builtins import replace
 from fakeaccel._machine.state import local, machine
 from fakeaccel._ops import sparse
-from fakeaccel._patches.builtins import replace
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 _FUNCTIONS = ("tensor", "as_tensor", "asarray", *sparse.CONSTRUCTORS)
 _HAS_DEVICE = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fakeaccel._machine.state import index_of, machine
 from fakeaccel._module import streams as device_streams
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 def _device(index: int | None) -> torch.device:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fakeaccel._machine.state import local
 from fakeaccel._ops.pinned import pinned_allocation
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 class _PinnedBackward:

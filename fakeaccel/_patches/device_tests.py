@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from fakeaccel._machine.state import machine
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 @patch("torch.testing._internal.common_utils", "It notes the devices when imported, which may be too early.")

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.backward import forward_streams, other_threads_streams
-from fakeaccel._machine.guard import guard
+from fakeaccel._bridge.guard import guard
 from fakeaccel._machine.state import local
+from fakeaccel._ops.backward import forward_streams, other_threads_streams
 from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 class _Engine(torch._C._ImperativeEngine):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fakeaccel._distributed import future_order, futures
+from fakeaccel._collectives import future_order, futures
 from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 @patch(

@@ -8,7 +8,7 @@ import torch
 
 from fakeaccel._machine.generators import DeviceGenerator
 from fakeaccel._machine.state import index_of, machine
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 @patch("torch", "`torch.Generator(device)` asks C++ hooks that a Python backend cannot supply.")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from fakeaccel._bridge.builtins import replace
 from fakeaccel._ops import pinned, sparse
-from fakeaccel._patches.builtins import replace
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 _FUNCTIONS = (
     *("empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "rand", "randn", "randint"),

@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any
 
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 @patch(
@@ -18,7 +18,7 @@ def group_creation(module: Any) -> None:
 
     @functools.wraps(original)
     def new_process_group_helper(*args: Any, **options: Any) -> Any:
-        from fakeaccel._distributed.creation import new_group
+        from fakeaccel._collectives.creation import new_group
 
         return new_group(original, *args, **options)
 
@@ -38,7 +38,7 @@ def transfer_batches(module: Any) -> None:
 
     @functools.wraps(original)
     def batch_isend_irecv(p2p_op_list: list[Any]) -> Any:
-        from fakeaccel._distributed.group import Group
+        from fakeaccel._collectives.group import Group
 
         c10d._check_p2p_op_list(p2p_op_list)
         group, device = p2p_op_list[0].group, p2p_op_list[0].tensor.device

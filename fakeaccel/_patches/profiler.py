@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fakeaccel._distributed import profiling
-from fakeaccel._patches.registry import patch
+from fakeaccel._ranks.isolation import profiling
+from fakeaccel._registry import patch
 
 
 @patch("torch.autograd.profiler", "A process has one profiler, and crashes if two ranks use it at once.")

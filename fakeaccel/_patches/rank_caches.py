@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from fakeaccel._distributed.ranks import current_rank
 from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._patches.registry import patch
+from fakeaccel._ranks.ranks import current_rank
+from fakeaccel._registry import patch
 
 
 @patch("torch.distributed.device_mesh", "DTensor's caches take the meshes of all ranks in a process for one.")

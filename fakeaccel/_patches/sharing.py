@@ -8,7 +8,7 @@ import torch
 
 from fakeaccel._machine import sharing
 from fakeaccel._machine.state import machine
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 @patch("torch.multiprocessing.reductions", "torch shares only CPU and CUDA memory between processes.")

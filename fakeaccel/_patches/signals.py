@@ -17,14 +17,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from fakeaccel._machine.guard import guard
-from fakeaccel._machine.sites import is_user_file
+from fakeaccel._bridge.guard import guard
+from fakeaccel._bridge.sites import is_user_file
 from fakeaccel._machine.state import machine
 from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_KERNEL_CODE = (__file__, *(os.path.join(_PACKAGE, name, "") for name in ("_machine", "_ops")))
+_KERNEL_CODE = (__file__, *(os.path.join(_PACKAGE, name, "") for name in ("_bridge", "_machine", "_ops")))
 _CLEANUPS = ("__enter__", "__exit__", "__del__")
 _NUDGE = getattr(signal, "SIGURG", None)  # ignored by default, so a late one is harmless
 _NUDGE_SECONDS = 0.02
@@ -94,7 +94,7 @@ def _on_nudge(signum: int, frame: FrameType | None) -> None:
 
 def _is_waiting(frame: FrameType) -> bool:
     """Whether a kernel has called out of our code, as one does that waits for another rank."""
-    return frame.f_code.co_filename == threading.__file__ or "_distributed" in frame.f_code.co_filename
+    return frame.f_code.co_filename == threading.__file__ or "_collectives" in frame.f_code.co_filename
 
 
 class _Handler:

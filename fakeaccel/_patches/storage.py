@@ -8,7 +8,7 @@ import torch
 
 from fakeaccel._machine import storages
 from fakeaccel._machine.state import index_of, local, machine
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 _Base: Any = torch._C.StorageBase
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fakeaccel._distributed.ranks import current_rank
-from fakeaccel._patches.registry import patch
+from fakeaccel._ranks.ranks import current_rank
+from fakeaccel._registry import patch
 
 
 @patch("torch.distributed.rendezvous", "A rank that waits in a C++ store keeps the others from running.")
@@ -13,7 +13,7 @@ def in_process_stores(module: Any) -> None:
     over_network, over_file = module._create_c10d_store, module.FileStore
 
     def store_at(place: object, world_size: int) -> Any:
-        from fakeaccel._distributed.store import store_at
+        from fakeaccel._ranks.store import store_at
 
         return store_at(rank, (place, world_size)) if (rank := current_rank()) else None
 
@@ -26,7 +26,7 @@ def in_process_stores(module: Any) -> None:
 
 @patch("torch.distributed.distributed_c10d", "A rank that waits in a store of the user's blocks every rank.")
 def users_stores(module: Any) -> None:
-    from fakeaccel._distributed.store import await_keys, make_tcp_store
+    from fakeaccel._ranks.store import await_keys, make_tcp_store
 
     stores = module.torch._C._distributed_c10d
 

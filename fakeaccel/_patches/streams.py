@@ -9,7 +9,7 @@ import torch
 
 from fakeaccel._machine.state import local, machine
 from fakeaccel._module import streams
-from fakeaccel._patches.registry import patch
+from fakeaccel._registry import patch
 
 
 class _Generic(type):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fakeaccel import Profile
-from fakeaccel._machine import profiles
+from fakeaccel._profiles import profile as profiles
 
 SMALL = profiles.encode(Profile("small", memory=9 * 2**19))
 

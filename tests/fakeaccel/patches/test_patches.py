@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from fakeaccel import UnsupportedError
-from fakeaccel._patches import PATCHES, registry
+from fakeaccel import _registry as registry
+from fakeaccel._patches import PATCHES
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[3]

@@ -5,9 +5,9 @@ import contextlib
 import pytest
 import torch
 
-from fakeaccel._integrations.harness import Fake
 from fakeaccel._ops import copies
 from fakeaccel._ops.fallback import Kernel
+from fakeaccel._pytest.harness import Fake
 from harness._run.catalog import catalog
 from harness._run.causes import likely_cause
 from harness._testing.execute import execute

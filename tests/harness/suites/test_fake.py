@@ -3,7 +3,7 @@
 import zlib
 
 import harness
-from fakeaccel._integrations.harness import Fake
+from fakeaccel._pytest.harness import Fake
 
 harness.instantiate_suites(Fake, globals(), level="quick")
 

@@ -1,0 +1,1 @@
+"""Races: two accesses to the same bytes, one of them a write, that nothing orders."""

@@ -1,0 +1,104 @@
+"""Races on device memory: two accesses, one of them a write, that nothing orders.
+
+While only its own stream has touched an allocation, each region just notes its last read and
+write. The first touch from another stream gathers those notes into a `History`.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from fakeaccel._checks.races import reuse, wording
+from fakeaccel._checks.races.history import History, footprint_of
+from fakeaccel._errors import StreamRaceError
+from fakeaccel._machine.activity import COLLECTIVE, COPY, KERNEL, Activity
+from fakeaccel._machine.memory import Allocation, Region
+
+_lock = threading.RLock()  # threads may share a tensor, and so its history
+
+
+def observe(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    """The check itself. It runs before every kernel, so the single-stream case does all but nothing."""
+    if activity.selection:  # it touches only some elements, so its note could not stand for the last one
+        return _observe_shared(activity, reads, writes)
+    stream = activity.stream
+    for region in reads:
+        if region.sole_stream is not stream:
+            return _observe_shared(activity, reads, writes)
+        region.read = activity
+    for region in writes:
+        if region.sole_stream is not stream:
+            return _observe_shared(activity, reads, writes)
+        region.write = activity
+    return None
+
+
+def _observe_shared(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    with _lock:
+        _check(activity, reads, writes)
+
+
+def _check(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    shared, selection = [], activity.selection
+    for regions, writing in ((reads, False), (writes, True)):
+        for region in regions:
+            if (allocation := region.allocation) is None:
+                continue
+            partial = selection and selection.narrows(allocation, region.geometry)
+            if partial or region.sole_stream is not activity.stream:
+                history = _history_of(allocation)
+                footprint = footprint_of(activity, allocation, region.geometry)
+                if conflict := history.conflict(activity, footprint, writing):
+                    reuse.excuse_unfinished()
+                    raise _race(*conflict, activity, writing)
+                shared.append((history, footprint, writing))
+            elif writing:
+                region.write = activity
+            else:
+                region.read = activity
+    # Only now, so that a refused activity leaves no trace and the program can mend it and go on.
+    for history, footprint, writing in shared:
+        history.add(activity, footprint, writing)
+
+
+def observe_record(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    for region in reads:
+        if region.allocation is not None:
+            with _lock:
+                _history_of(region.allocation).recorded.add(activity.stream)
+
+
+def _history_of(allocation: Allocation) -> History:
+    if allocation.history is None:
+        allocation.history, allocation.on_free = History(allocation), _freed
+        for region in list(allocation.regions.values()):
+            region.sole_stream = None
+    history: History = allocation.history
+    return history
+
+
+def switch(on: bool) -> None:
+    for channel in (KERNEL, COPY, COLLECTIVE):
+        channel.detach(observe)
+        channel.attach(before=observe if on else None)
+
+
+def _freed(allocation: Allocation) -> None:
+    if observe in KERNEL.before and allocation.nbytes:
+        reuse.note_free(allocation.stream, allocation.history.unprotected(allocation.stream))
+
+
+def _race(earlier: Activity, wrote: bool, later: Activity, writes: bool) -> StreamRaceError:
+    on_groups_stream = earlier.stream.label != f"stream {earlier.stream.id}"
+    if earlier.channel is COLLECTIVE and on_groups_stream:
+        mend = f"Call wait() on the Work that {earlier.name} returned before touching its tensors."
+    else:
+        module = f"torch.{later.stream.allocator.device.type}"
+        mend = f"Order them, before the second line: {module}.current_stream().wait_stream(the_other_stream)"
+    return wording.race(
+        f"{wording.name_of(later)} on {later.stream} {wording.noun(writes)}s a tensor that "
+        f"{wording.name_of(earlier)} on {earlier.stream.label} may still be {wording.gerund(wrote)}",
+        [(wording.noun(wrote), earlier.site), (wording.noun(writes), later.site)],
+        mend,
+    )

@@ -1,0 +1,1 @@
+"""A record of what the device was asked to do."""

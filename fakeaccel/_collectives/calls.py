@@ -1,0 +1,120 @@
+"""One rank's part in a collective or a transfer, as plain data that can cross to another process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from fakeaccel._bridge.sites import Site, describe
+from fakeaccel._ranks.pending import Pending
+
+if TYPE_CHECKING:
+    from fakeaccel._collectives.matching import Hub
+
+
+class Spec(NamedTuple):
+    """What ranks must agree on about a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...] = ()  # its dimensions as they lie in memory, unless it is contiguous
+
+    def __str__(self) -> str:
+        order = f" laid out as {list(self.order)}" if self.order else ""
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{order}"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape without its dimensions of size 1, which move no element."""
+        return tuple(size for size in self.shape if size != 1)
+
+
+class Summary(NamedTuple):
+    """The `detail` of a collective's activity."""
+
+    group: str
+    number: int
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"call {self.number} of {self.group}"
+
+
+class Call(Pending):
+    """A call of `op`, which is named as torch.distributed names it. Ranks are those of the group."""
+
+    # All that the other ranks need to know.
+    SHARED = (
+        *("device", "inputs", "number", "on_host", "op", "peer", "rank", "receives", "reduction"),
+        *("root", "site", "specs", "tag"),
+    )
+    __slots__ = (*SHARED, "hub", "outputs")
+
+    def __init__(self, op: str, hub: Hub, rank: int) -> None:
+        super().__init__()
+        self.op = op
+        self.hub = hub
+        self.rank = rank
+        self.number = 0  # among the group's collectives, or among this rank's transfers
+        self.site: Site | str = None
+        self.on_host = False  # a group for both has two backends, each with its own order of calls
+        self.device: tuple[object, str] | None = None  # the node, and the device on it
+        self.root: int | None = None
+        self.reduction: str | None = None
+        self.peer: int | None = None  # of a transfer; None receives from any rank
+        self.tag = 0
+        self.specs: Sequence[Spec] = ()  # the same on every rank, unless `receives` is given
+        self.receives: Sequence[Spec] = ()  # in an all_to_all, where `specs` go one to each rank
+        self.inputs: Sequence[bytes] = ()
+        self.outputs: Sequence[torch.Tensor] = ()  # CPU tensors over the bytes to fill
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def line(self) -> str:
+        return self.site if isinstance(self.site, str) else describe(self.site)
+
+    def export(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.SHARED} | {"site": self.line}
+
+    @classmethod
+    def imported(cls, fields: dict[str, Any], hub: Hub) -> Call:
+        call = cls(fields["op"], hub, fields["rank"])
+        for name in cls.SHARED:
+            setattr(call, name, fields[name])
+        return call
+
+    def action(self) -> str:
+        """The op, with its peer if it has one."""
+        if not self.is_transfer:
+            return self.op
+        peer = "any rank" if self.peer is None else f"rank {self.hub.ranks[self.peer]}"
+        tag = f" with tag {self.tag}" if self.tag else ""
+        return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}{tag}"
+
+    def describe(self) -> str:
+        kind = "transfer" if self.is_transfer else "call"
+        return f"{self.action()}, {kind} {self.number} of {self.hub.label}"
+
+    def absent(self) -> Sequence[int]:
+        return self.hub.absent(self)
+
+    def disagreement(self) -> str | None:
+        return self.hub.disagreement(self)
+
+    def abandon(self, error: Exception) -> None:
+        self.hub.withdraw(self)
+        self.finish(error)
+
+    def finish(self, error: Exception | None = None) -> None:
+        self.outputs = ()
+        super().finish(error)

@@ -1,0 +1,191 @@
+"""Making groups: which ones are ours, and how their ranks find each other."""
+
+from __future__ import annotations
+
+import datetime
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import distributed_c10d as c10d
+
+from fakeaccel._bridge.sites import describe, user_site
+from fakeaccel._collectives import remote
+from fakeaccel._collectives.group import Group
+from fakeaccel._collectives.matching import Hub
+from fakeaccel._errors import CollectiveMismatchError, DeadlockError, UsageError
+from fakeaccel._machine.state import machine
+from fakeaccel._ranks.diagnosis import with_seed
+from fakeaccel._ranks.pending import LOCK, Pending
+from fakeaccel._ranks.ranks import Rank, current_rank
+from fakeaccel._ranks.waiting import wait_briefly
+from fakeaccel._ranks.wording import group_label, new_group_mismatch
+
+
+class _Request(NamedTuple):
+    """What torch knows about a new group, but does not tell a backend."""
+
+    backends: dict[str, str]
+    description: str | None
+
+
+class _Current(threading.local):
+    request: _Request | None = None
+
+
+_current = _Current()
+
+
+def create(options: Any, backend_options: Any = None) -> Group:
+    """The backend's creator, which torch calls on each member of a new group."""
+    settings = machine.settings
+    request = _current.request or _Request({settings.name: settings.backend}, None)
+    ranks = options.global_ranks_in_group or range(options.group_size)
+    if not 0 <= options.group_rank < options.group_size:
+        raise ValueError(
+            f"rank must be from 0 to world_size - 1 ({options.group_size - 1}), not {options.group_rank}"
+        )
+    label = group_label(options.group_id, ranks, request.description)
+    hub = _hub(options.group_id, label, ranks, options.group_rank, options.store, options.timeout)
+    return Group(hub, options.group_rank, request.backends, options.store, options.timeout)
+
+
+def split(
+    parent: Group,
+    ranks: Sequence[int],
+    timeout: datetime.timedelta | None = None,
+    opts: Any = None,
+    group_name: str | None = None,
+    group_desc: str | None = None,
+    device_types: Sequence[torch.device] | None = None,
+) -> Group | None:
+    """A group of some of `parent`'s ranks, or None on the others."""
+    if not all(0 <= rank < parent.size() for rank in ranks):
+        raise ValueError(
+            f"cannot split ranks {list(ranks)} from {parent.hub.label}, which has {parent.size()}"
+        )
+    if parent.rank() not in ranks:
+        return None
+    members = [parent.hub.ranks[rank] for rank in ranks]
+    name = group_name or f"{parent.group_name}:split:{list(ranks)}"
+    store = PrefixStore(f"{name}/", parent.get_group_store())
+    timeout = timeout or c10d.default_pg_timeout
+    wanted = parent.backends if device_types is None else {device.type for device in device_types}
+    backends = {kind: backend for kind, backend in parent.backends.items() if kind in wanted}
+    position = list(ranks).index(parent.rank())
+    hub = _hub(name, group_label(name, members, group_desc), members, position, store, timeout)
+    group = Group(hub, position, backends, store, timeout)
+    group._set_group_name(c10d.GroupName(name))
+    group._set_group_desc(group_desc or f"{parent.group_desc}:split")
+    return group
+
+
+def _hub(
+    name: str, label: str, ranks: Sequence[int], position: int, store: Store, timeout: datetime.timedelta
+) -> Hub:
+    if len(ranks) == 1:
+        return Hub(label, ranks)
+    if (rank := current_rank()) is None:
+        return remote.connect(label, ranks, position, store, timeout)
+    key = rank.generation, name, ranks if isinstance(ranks, range) else tuple(ranks)
+    rank.inits[key] += 1  # ranks that destroy a group and make it again may get the same name
+    with LOCK:
+        hub: Hub | None = rank.job.shared.get((key, rank.inits[key]))
+        if hub is None:
+            hub = rank.job.shared[key, rank.inits[key]] = Hub(label, ranks)
+        if (other := hub.members.setdefault(position, rank.number)) != rank.number:
+            raise UsageError(
+                f"ranks {other} and {rank.number} both joined {label} as rank {ranks[position]}.\n"
+                f"  at {describe(user_site())}"
+            )
+    return hub
+
+
+def new_group(
+    original: Callable[..., Any],
+    size: int,
+    position: int | None,
+    ranks: list[int],
+    backend: str,
+    store: Store,
+    name: str,
+    **options: Any,
+) -> Any:
+    """Stand in for the function with which torch makes every group, on members and others alike."""
+    rank, backends = current_rank(), _backends(backend)
+    ours = machine.settings.backend
+    # A real gloo group would block with the baton in its hand.
+    served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or ours in backends.values())
+    if rank is not None and not ranks:
+        _begin_world(rank, size)
+    if not served:
+        return original(size, position, ranks, backend, store, name, **options)
+    if rank is not None and size > (started := len(rank.job.ranks)):
+        raise DeadlockError(
+            f"init_process_group would wait for ever: world_size is {size}, but only {started} "
+            f"{'rank was' if started == 1 else 'ranks were'} started.\n  at {describe(user_site())}\n"
+            "Take world_size from the WORLD_SIZE variable, or start that many ranks."
+        )
+    if ranks and name.isdecimal():  # or else only its members take part
+        if rank is not None:
+            _compare_in_process(rank, name, ranks, backend)
+        else:
+            remote.compare_new_group(store, name, _call_text(ranks, backend))
+
+    _current.request = _Request(backends, options.get("group_desc"))
+    try:
+        device_id = options.pop("device_id", None)
+        group, group_store = original(size, position, ranks, dist.Backend(ours), store, name, **options)
+    finally:
+        _current.request = None
+    if isinstance(group, Group):
+        group.bound_device_id = device_id
+        if backend != ours:
+            c10d._world.pg_map[group] = backend, group_store
+            c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
+    return group, group_store
+
+
+def _backends(backend: str) -> dict[str, str]:
+    if backend == machine.settings.backend:
+        return {machine.settings.name: backend}
+    config = c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map()
+    return {kind: str(name) for kind, name in config.items() if (kind, name) != ("cuda", "gloo")}
+
+
+def _begin_world(rank: Rank, size: int) -> None:
+    place, rank.address = rank.address or size, None
+    rank.generation = place, rank.inits[place]
+    rank.inits[place] += 1
+
+
+def _call_text(ranks: Sequence[int], backend: str) -> str:
+    return f"new_group({list(ranks)}, backend={str(backend)!r})"
+
+
+class _Calls(NamedTuple):
+    """Each rank's part in one call of `new_group`."""
+
+    first: tuple[list[int], str]
+    parts: dict[int, tuple[tuple[list[int], str], Any]]
+
+
+def _compare_in_process(rank: Rank, name: str, ranks: list[int], backend: str) -> None:
+    key, own = (rank.generation, "new_group", name), (ranks, backend)
+    calls: _Calls = rank.job.shared.setdefault(key, _Calls(own, {}))
+    agrees = own == calls.first
+    calls.parts[dist.get_rank()] = calls.first if agrees else own, user_site()
+    if agrees:
+        if len(calls.parts) == dist.get_world_size() and all(
+            part is calls.first for part, _ in calls.parts.values()
+        ):
+            del rank.job.shared[key]
+        return
+    wait_briefly(Pending(), 0)  # so that the message has the line of every rank that can get here
+    lines = {
+        number: f"{_call_text(*part)} at {describe(site)}" for number, (part, site) in calls.parts.items()
+    }
+    raise with_seed(CollectiveMismatchError(new_group_mismatch(name, lines)))

@@ -1,0 +1,295 @@
+"""The process group."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as _c10d
+from torch._C._distributed_c10d import Store
+
+from fakeaccel._bridge.sites import describe, user_site
+from fakeaccel._collectives import buffers, kernels, rules
+from fakeaccel._collectives import pending_collectives as flight
+from fakeaccel._collectives.calls import Call, Spec, Summary
+from fakeaccel._collectives.matching import Hub
+from fakeaccel._collectives.operands import OPS, Operands, spec_of
+from fakeaccel._collectives.pending_collectives import Flight
+from fakeaccel._collectives.work import Work
+from fakeaccel._errors import UnsupportedError, UsageError
+from fakeaccel._machine.activity import COLLECTIVE
+from fakeaccel._machine.memory import Region
+from fakeaccel._machine.regions import borrow, region_of, with_bits_of
+from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.streams import Timeline
+from fakeaccel._machine.tensors import CPU
+from fakeaccel._ranks.ranks import Rank, Unwind, current_rank, here
+
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+
+
+class _BareBackend(_c10d.Backend):
+    def getBackendName(self) -> str:
+        return machine.settings.backend
+
+
+def _stub(rank: int, size: int) -> Any:
+    """The C++ backend that torch wants behind a group. Any call that reached it would raise."""
+    if "FakeProcessGroup" not in vars(_c10d):  # then Python can make a bare one
+        return _BareBackend(rank, size)
+    fake: Any = _c10d.FakeProcessGroup
+    options = fake.Options()
+    options.error_on_collective = True
+    return fake._create_internal(rank, size, options)
+
+
+class Group(kernels.DispatchedGroup):
+    """One rank's end of a group. It stands for its own backend too."""
+
+    supports_splitting = supports_coalescing = True
+    supports_shrinking = supports_time_estimate = _supports_time_estimate = False
+    options = None
+
+    def __init__(
+        self, hub: Hub, rank: int, backends: dict[str, str], store: Store, timeout: datetime.timedelta
+    ) -> None:
+        super().__init__(rank, len(hub.ranks))  # type: ignore[call-arg]
+        kernels.register()
+        self.hub = hub
+        self.backends = backends  # their names, by device type
+        self._rank = rank
+        self._owner = current_rank()
+        self._store = store
+        self._seconds = timeout.total_seconds()
+        self._counts: collections.Counter[object] = collections.Counter()
+        self._streams: dict[tuple[int, object], Timeline] = {}
+        self._coalesced: list[Work] | None = None
+        self._batched = False  # whether it has had a batch of transfers
+        self._closed = False
+        self._stub = _stub(rank, len(hub.ranks))
+        for device_type in backends:
+            self._register_backend(torch.device(device_type), _CUSTOM, self._stub)
+        self._set_default_backend(_CUSTOM)
+
+    def submit(self, name: str, arguments: dict[str, Any], reduction: str | None, factor: Any) -> Work:
+        if task := here.task:
+            task.rank.job.check(task)
+            if self._owner and self._owner is not task.rank:
+                # torch logs an exception with the group's rank, and would raise that it knows no such group.
+                task.rank.job.fail(_borrowed(self._owner, task.rank), task.rank)
+                raise Unwind
+        try:
+            if self._closed:
+                raise dist.DistBackendError(f"{self.hub.label} has been destroyed or aborted")
+            operands = OPS[name](rank=self._rank, size=len(self.hub.ranks), **arguments)
+            rules.check_ranks(self, operands)
+            if "barrier" in name:
+                device = self._barrier_device(arguments["tensor"].device)
+            else:
+                device = rules.device_of(self, operands)
+                rules.check_overlap(operands, self._rank, len(self.hub.ranks))
+            if reduction:
+                rules.check_reduction(reduction, operands.inputs)
+        except (ValueError, TypeError, RuntimeError) as error:
+            rank = self.hub.ranks[self._rank]
+            error.args = (f"{error}.\n  on rank {rank}, in {self.hub.label}, at {describe(user_site())}",)
+            raise
+        if not self._counts and self in (tables := dist.distributed_c10d._world.pg_group_ranks):
+            tables[self] = self.hub.positions  # or else n ranks would hold n equal tables of n entries
+        blocking = not arguments.get("async_op", name != "monitored_barrier_") and self._coalesced is None
+        work = self._post(operands, device, blocking, reduction, factor)
+        if task and not blocking:
+            task.rank.note_work(work)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+            return Work((), work.tensors, work.stream)
+        if task:
+            task.rank.job.shuffle(task)
+        if blocking:
+            milliseconds = arguments.get("timeout", -1) if "barrier" in name else -1
+            for each in work.flights:
+                each.land(milliseconds / 1000 if milliseconds > 0 else None)
+        return work
+
+    def _barrier_device(self, asked: torch.device) -> torch.device:
+        if asked.type in self.backends:
+            return asked
+        return CPU if "cpu" in self.backends else torch.device(machine.settings.name, local.index)
+
+    def _post(
+        self, operands: Operands, device: torch.device, blocking: bool, reduction: str | None, factor: Any
+    ) -> Work:
+        call = Call(operands.op, self.hub, self._rank)
+        call.root, call.peer, call.tag, call.reduction = operands.root, operands.peer, operands.tag, reduction
+        call.on_host = on_host = device.type == "cpu"
+        # Collectives and batches of transfers follow the group's earlier ones.
+        queued = not on_host and (not call.is_transfer or self._coalesced is not None)
+        counter = on_host, call.is_transfer
+        call.number = self._counts[counter] + 1
+        inputs, outputs = operands.inputs, operands.outputs
+        reads: list[Region] = []
+        writes: list[Region] = []
+        activity = stream = None
+        if on_host:
+            call.site = user_site()
+        else:
+            reads, writes = list(map(region_of, inputs)), list(map(region_of, outputs))
+            inputs, outputs = _hosts(inputs, reads), _hosts(outputs, writes)
+            stream = self._stream_for(call, device.index, blocking, queued)
+            summary = Summary(self.hub.label, call.number, sum(host.nbytes for host in inputs or outputs))
+            activity = COLLECTIVE.begin(call.op, stream, reads, writes, summary)
+            call.site = activity.site
+            if reads or writes:
+                call.device = self.hub.node or local.context.node, str(device)
+        flight.make_way([*inputs, *outputs])
+
+        if operands.raw and not on_host:
+            inputs, outputs = list(map(_in_memory_order, inputs)), list(map(_in_memory_order, outputs))
+        if factor is not None:
+            inputs = [(host * _on_host(factor)).to(host.dtype) for host in inputs]
+        call.inputs, call.outputs = list(map(buffers.read, inputs)), outputs
+        call.specs = [spec_of(tensor, on_host or bool(operands.staged)) for tensor in operands.agreed]
+        if operands.splits:
+            call.specs, call.receives = operands.splits
+            call.inputs = _cut(call.inputs[0], call.specs) if operands.raw else call.inputs
+
+        posted = Flight(call, self._seconds, activity, (reads, writes))
+        posted.queued = queued
+        self._batched |= queued and call.is_transfer
+        ahead = flight.queued_writers(self.hub) if queued and self._batched else []
+        self._counts[counter] = call.number
+        self.hub.post(call)
+        if not blocking:
+            posted.detach()
+        return Work([posted, *ahead], operands.outputs or operands.inputs, stream)
+
+    def _stream_for(self, call: Call, index: int, blocking: bool, queued: bool) -> Timeline:
+        """A blocking call runs on the current stream, and any other on one of the group's own."""
+        current = local.streams[index]
+        # Only calls that must end in order share a stream, so a wait never covers one that is pending.
+        lane = (call.op, call.peer, queued) if call.is_transfer else None
+        if blocking:
+            if own := self._streams.get((index, lane)):  # a communicator's calls run in order, on any stream
+                current.wait(own.mark())
+            return current
+        own = self._own_stream(index, lane)
+        own.wait(current.mark())
+        if lane and queued:
+            own.wait(self._own_stream(index).mark())
+        return own
+
+    def _own_stream(self, index: int, lane: object = None) -> Timeline:
+        if (index, lane) not in self._streams:
+            label = f"the {machine.settings.backend} stream"
+            self._streams[index, lane] = local.context.new_stream(index, label=label)
+        return self._streams[index, lane]
+
+    def _start_coalescing(self, device: torch.device | None = None) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device | None = None) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        for work in works:
+            if work.stream:
+                self._own_stream(work.stream.index).wait(work.mark)
+        if task := here.task:
+            task.rank.job.shuffle(task)
+        whole = Work(
+            list(dict.fromkeys(each for work in works for each in work.flights)),
+            [tensor for work in works for tensor in work.tensors],
+            next((work.stream for work in works if work.stream), None),
+        )
+        whole.coalesced = len(works) > 1
+        return whole
+
+    def split_group(self, ranks: Sequence[int], **options: Any) -> Any:  # type: ignore[override]
+        from fakeaccel._collectives.creation import split
+
+        return split(self, ranks, **options)
+
+    def shutdown(self) -> None:
+        try:
+            if sys.exc_info()[1] is None:  # or else a hang here would hide the error that is on its way
+                flight.drain(self.hub)
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        self._closed = True
+        flight.forget(self.hub)
+        self.hub.close()
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._seconds = timeout.total_seconds()
+
+    def name(self) -> str:
+        return self.backends.get(machine.settings.name, "gloo")
+
+    _get_backend_name = name
+
+    def getBackendName(self) -> str:
+        # C++ casts the backend of any group that it hears called "gloo" to gloo's own class.
+        return self.backends.get(machine.settings.name, "in-process gloo")
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def _get_backend(self, device: torch.device) -> Any:
+        if (device_type := torch.device(device).type) not in self.backends:
+            raise RuntimeError(f"No backend type associated with device type {device_type}")
+        return self
+
+    get_backend = _get_backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._counts[False, False] + self._counts[True, False]
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """A group is connected when it is made."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A new group needs nothing of the ranks outside it."""
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
+        raise UnsupportedError(f"{self.name()} cannot merge groups: make one with new_group")
+
+
+def _borrowed(owner: Rank, user: Rank) -> UsageError:
+    maker = f"rank {owner.number}" if owner.job is user.job else "a rank of an earlier spawn"
+    return UsageError(
+        f"rank {user.number} uses a group object that {maker} made.\n  at {describe(user_site())}\n"
+        "In-process ranks share the globals of imported modules: keep each rank's groups elsewhere, "
+        "or run real processes."
+    )
+
+
+def _hosts(tensors: Sequence[torch.Tensor], regions: Sequence[Region]) -> list[torch.Tensor]:
+    return [with_bits_of(tensor, region.host) for tensor, region in zip(tensors, regions, strict=True)]
+
+
+def _in_memory_order(host: torch.Tensor) -> torch.Tensor:
+    return host if host.is_contiguous() else host.as_strided((host.numel(),), (1,))
+
+
+def _on_host(factor: Any) -> Any:
+    if isinstance(factor, torch.Tensor):
+        return (factor if factor.is_cpu else borrow(factor)).reshape(())
+    return factor
+
+
+def _cut(data: bytes, specs: Sequence[Spec]) -> list[bytes]:
+    parts, start = [], 0
+    for spec in specs:
+        parts.append(data[start : (start := start + spec.numel * spec.dtype.itemsize)])
+    return parts

@@ -1,0 +1,121 @@
+"""Where the calls of a group's ranks meet. The last to arrive does the work for all."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from torch.distributed import DistBackendError
+
+from fakeaccel._collectives import agreement, buffers
+from fakeaccel._collectives.arithmetic import COLLECTIVES
+from fakeaccel._collectives.calls import Call
+from fakeaccel._errors import CollectiveMismatchError, DeadlockError
+from fakeaccel._machine.state import machine
+from fakeaccel._ranks.pending import LOCK
+
+
+class Hub:
+    """The unmatched calls of one group. In-process ranks share one, and real processes each mirror it."""
+
+    is_remote = False
+    node: str | None = None  # the name of this machine, where it is a real one
+
+    def __init__(self, label: str, ranks: Sequence[int]) -> None:
+        self.label = label
+        self.ranks = ranks  # global ones, in the group's order
+        self.positions = {rank: position for position, rank in enumerate(ranks)}
+        self.members: dict[int, int] = {}  # the in-process rank at each position, once it has joined
+        self.meetings: dict[tuple[bool, int], dict[int, Call]] = {}
+        # Sends, and receives, that wait for their other half, by the receiving rank.
+        self.transfers: dict[tuple[str, int], list[Call]] = collections.defaultdict(list)
+
+    def post(self, call: Call) -> None:
+        with LOCK:
+            if call.is_transfer:
+                return self._post_transfer(call)
+            key = call.on_host, call.number
+            meeting = self.meetings.setdefault(key, {})
+            meeting[call.rank] = call
+            if len(meeting) == len(self.ranks):
+                calls = [meeting[rank] for rank in range(len(meeting))]
+                self._hold(calls)
+                del self.meetings[key]
+        return None
+
+    def matched(self, send: Call, receive: Call) -> None:
+        """Called when a transfer has both its halves."""
+
+    def wait(self, call: Call, seconds: float) -> None:
+        """Wait for a call, on a thread that belongs to no in-process rank."""
+        with LOCK:
+            if not call.done:
+                call.abandon(DeadlockError(f"no rank is left to answer {call.describe()}.\n  at {call.line}"))
+
+    def close(self) -> None:
+        """Note that this process makes no more calls."""
+
+    def absent(self, call: Call) -> Sequence[int]:
+        if call.is_transfer:
+            others = [rank for rank in self.ranks if rank != self.ranks[call.rank]]
+            return others if call.peer is None else [self.ranks[call.peer]]
+        meeting = self.meetings.get((call.on_host, call.number), {})
+        return [rank for position, rank in enumerate(self.ranks) if position not in meeting]
+
+    def disagreement(self, call: Call) -> str | None:
+        meeting = None if call.is_transfer else self.meetings.get((call.on_host, call.number))
+        return agreement.collective_mismatch([meeting[rank] for rank in sorted(meeting)]) if meeting else None
+
+    def withdraw(self, call: Call) -> None:
+        """Take back a transfer. A collective stays, so that a rank that comes late still gets through."""
+        if call.is_transfer and call in (queue := self._queue(call.op, call)):
+            queue.remove(call)
+
+    def _hold(self, calls: Sequence[Call]) -> None:
+        error = _refusal(agreement.collective_mismatch(calls), calls)
+        compute = None if error else COLLECTIVES.get(calls[0].op)
+        results = compute(calls) if compute else None
+        for call in calls:
+            if results and call.outputs:
+                for output, data in zip(call.outputs, results(call.rank), strict=True):
+                    buffers.write(output, data)
+        _conclude(calls, error)
+
+    def _queue(self, op: str, call: Call) -> list[Call]:
+        receiver = call.peer if call.op == "send" else call.rank
+        assert receiver is not None
+        return self.transfers[op, receiver]
+
+    def _post_transfer(self, call: Call) -> None:
+        sending = call.op == "send"
+        candidates = self._queue("recv" if sending else "send", call)
+        for other in candidates:
+            send, receive = (call, other) if sending else (other, call)
+            # gloo pairs by tag, and a device's backend by order alone.
+            tags_fit = send.tag == receive.tag or not send.on_host
+            if receive.peer in (None, send.rank) and send.on_host == receive.on_host and tags_fit:
+                break
+        else:
+            return self._queue(call.op, call).append(call)
+        candidates.remove(other)
+        receive.peer = send.rank
+        self.matched(send, receive)
+        error = _refusal(agreement.transfer_mismatch(send, receive), (send, receive))
+        if receive.outputs and not error:
+            buffers.write(receive.outputs[0], send.inputs[0])
+        return _conclude((send, receive), error)
+
+
+def _refusal(mismatch: str | None, calls: Sequence[Call]) -> Exception | None:
+    if mismatch:
+        return CollectiveMismatchError(mismatch)
+    if not machine.profile.shared_devices and (message := agreement.shared_device(calls)):
+        return DistBackendError(message)
+    return None
+
+
+def _conclude(calls: Sequence[Call], error: Exception | None) -> None:
+    for call in calls:
+        call.inputs = ()
+        if not call.done:
+            call.finish(error)

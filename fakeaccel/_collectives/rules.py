@@ -1,0 +1,120 @@
+"""What one rank may pass to a collective. NCCL's rules hold for the device, and gloo's for the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.distributed import DistBackendError
+
+from fakeaccel._collectives import buffers
+from fakeaccel._collectives.operands import Operands
+from fakeaccel._errors import DeviceMismatchError, UnsupportedError
+from fakeaccel._machine.state import machine
+
+if TYPE_CHECKING:
+    from fakeaccel._collectives.group import Group
+
+_BITWISE = ("BAND", "BOR", "BXOR")
+_FOR_COMPLEX = ("SUM", "AVG", "PREMUL_SUM")
+_MOVE_PARTS = ("all_to_all", "all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor")
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+
+
+def device_of(group: Group, operands: Operands) -> torch.device:
+    """The one device that a call's tensors are on, once they have passed every check."""
+    if not (tensors := [*operands.inputs, *operands.outputs]):
+        raise ValueError("Tensor list must be nonempty")
+    device = tensors[0].device
+    for tensor in tensors:
+        if tensor.device != device:
+            raise DeviceMismatchError(
+                f"Expected all tensors to be on the same device, but found {device} and {tensor.device}"
+            )
+    if device.type not in group.backends:
+        raise DeviceMismatchError(
+            f"No backend type associated with device type {device.type}: {group.hub.label} takes only "
+            f"{' and '.join(group.backends)} tensors. Move the tensor, or make the group with "
+            f"'cpu:gloo,{machine.settings.name}:{machine.settings.backend}'"
+        )
+    if (bound := group.bound_device_id) and device.type == bound.type and device != bound:
+        raise DistBackendError(f"Tensor found on device {device} but backend constrained to {bound}")
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            if tensor.is_cpu:
+                raise UnsupportedError(f"the CPU side of {group.hub.label} takes only dense tensors")
+            raise ValueError(f"Tensors must be {device.type.upper()} and dense")
+        if tensor.dtype in machine.profile.missing_collective_dtypes and not tensor.is_cpu:
+            raise UnsupportedError(
+                f"Input tensor data type is not supported for {machine.settings.backend} process group: "
+                f"the {machine.profile.name} profile cannot send {tensor.dtype}. Convert it to another dtype"
+            )
+        if not tensor.is_contiguous():
+            _check_strides(tensor, operands)
+    return device
+
+
+def _check_strides(tensor: torch.Tensor, operands: Operands) -> None:
+    if any(tensor is each for each in operands.staged):
+        return
+    if operands.op in ("send", "recv") and is_non_overlapping_and_dense_or_false(tensor):
+        return
+    if any(tensor.is_contiguous(memory_format=each) for each in _CHANNELS_LAST):
+        return
+    if not tensor.is_cpu or operands.op in ("send", "recv"):
+        raise ValueError(
+            f"Tensors must be contiguous, but one of shape {list(tensor.shape)} has strides "
+            f"{list(tensor.stride())}. Pass tensor.contiguous()"
+        )
+
+
+def check_overlap(operands: Operands, rank: int, size: int) -> None:
+    """A backend moves parts while others arrive, so it can work in place only on the rank's own part."""
+    if size == 1 or operands.op not in _MOVE_PARTS or operands.inputs[0].is_cpu:
+        return
+    sources, targets = list(map(buffers.span, operands.inputs)), list(map(buffers.span, operands.outputs))
+    if operands.op == "all_to_all":
+        if sources[rank] == targets[rank]:
+            del targets[rank]
+        legal = not buffers.overlap(sources, targets)
+    else:
+        pairs = [pair for pair in zip(sources, targets, strict=True) if buffers.overlap([pair[0]], [pair[1]])]
+        shares = [sorted(pair, key=len) for pair in pairs]
+        legal = not (pairs and operands.splits) and all(
+            part.start == whole.start + rank * len(part) for part, whole in shares
+        )
+    if not legal:
+        rule = (
+            "cannot work in place" if operands.splits else f"works in place only on part {rank}, its rank's"
+        )
+        raise ValueError(
+            f"The input overlaps the output, but {operands.op} {rule}. Pass a clone of the input"
+        )
+
+
+def check_ranks(group: Group, operands: Operands) -> None:
+    for name, rank in (("root", operands.root), ("peer", operands.peer)):
+        if rank is not None and not 0 <= rank < len(group.hub.ranks):
+            raise ValueError(
+                f"invalid {name} rank {rank}: {group.hub.label} has {len(group.hub.ranks)} ranks"
+            )
+
+
+def check_reduction(reduction: str, tensors: Sequence[torch.Tensor]) -> None:
+    profile = machine.profile
+    if reduction in profile.missing_reductions and not tensors[0].is_cpu:
+        raise UnsupportedError(
+            f"Cannot use ReduceOp.{reduction} with {machine.settings.backend}: "
+            f"the {profile.name} profile lacks it"
+        )
+    for dtype in {tensor.dtype for tensor in tensors}:
+        inexact = dtype.is_floating_point or dtype.is_complex
+        if (
+            (reduction in _BITWISE and inexact)
+            or (reduction == "PREMUL_SUM" and not inexact)
+            or (reduction == "AVG" and dtype is torch.bool)
+            or (reduction not in _FOR_COMPLEX and dtype.is_complex)
+        ):
+            raise TypeError(f"Cannot use ReduceOp.{reduction} with {dtype} inputs")

@@ -1,1 +1,0 @@
-"""What ties the fake to other tools."""

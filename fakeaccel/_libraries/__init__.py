@@ -1,0 +1,1 @@
+"""All that fakeaccel knows of libraries other than torch."""

@@ -1,0 +1,1 @@
+"""The pytest plugin, and the class that describes the fake to the harness."""

@@ -1,0 +1,163 @@
+"""The fixtures, markers and hooks that `pytest --fakeaccel` adds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fakeaccel
+from fakeaccel._bridge.sites import is_user_file
+from fakeaccel._checks.footprint import Baseline
+from fakeaccel._checks.scopes import Scope
+from fakeaccel._machine.state import machine
+from fakeaccel._tracebacks import entries_of, family_of, keep, path_of
+
+_MARKERS = (
+    "fakeaccel(profile=, memory=, races=, poison=, leaks=): the device's configuration for this test",
+    "ranks(*world_sizes, seed=0, init=True): run this test on in-process ranks, once for each size",
+)
+_SETTINGS = ("profile", "memory", "races", "poison", "leaks")
+_PACKAGE = fakeaccel.__path__[0] + os.sep
+_PASSED = pytest.StashKey[bool]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for line in _MARKERS:
+        config.addinivalue_line("markers", line)
+
+
+def pytest_report_header() -> str:
+    settings = machine.settings
+    return f"fakeaccel: {settings.device_count} {settings.name} devices, profile {machine.profile.name}"
+
+
+@pytest.fixture(scope="session")
+def device() -> str:
+    """The fake device's type, such as "hpu". In a rank, it means that rank's own device."""
+    return machine.settings.name
+
+
+@pytest.fixture
+def world_size(request: pytest.FixtureRequest) -> int:
+    """How many ranks run this test. It needs the `ranks` marker."""
+    return _world_size(request.node)
+
+
+@pytest.fixture
+def rank(world_size: int) -> _RankOfEach:
+    """The rank that runs this test's body. Other fixtures run once for all the ranks, so they have none."""
+    return _RankOfEach()
+
+
+class _RankOfEach:
+    def __repr__(self) -> str:
+        return "<a rank, which only the test's body can know>"
+
+
+@pytest.fixture(autouse=True)
+def _fakeaccel_device(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Reset and configure the device around a test and its function-scoped fixtures."""
+    item, config = request.node, request.config
+    settings = _settings(item)
+    check_leaks = settings.pop("leaks", config.option.fakeaccel_leaks or config.getini("fakeaccel_leaks"))
+    with contextlib.ExitStack() as stack:
+        machine.reset()
+        stack.callback(machine.reset)  # for the fixtures of wider scope that come next
+        if settings:
+            stack.enter_context(fakeaccel.configure(**settings))
+        baseline = Baseline(Scope("the leak check")) if check_leaks else None
+        yield
+    # The traceback of a test that failed holds its tensors.
+    if baseline and item.stash.get(_PASSED, False):
+        item.funcargs.clear()  # pytest would let go of the fixtures' values only after this
+        if leaks := baseline.leaks():
+            pytest.fail(f"the test leaked {leaks}", pytrace=False)
+
+
+def _settings(item: pytest.Item) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for marker in item.iter_markers("fakeaccel"):  # the closest comes first
+        if marker.args or not set(marker.kwargs) <= set(_SETTINGS):
+            pytest.fail(f"the fakeaccel marker takes only the keywords {', '.join(_SETTINGS)}", pytrace=False)
+        settings = dict(marker.kwargs) | settings
+    return settings
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("ranks")
+    if marker and len(marker.args) > 1:
+        if "world_size" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("world_size")
+        metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}_ranks")
+
+
+def _world_size(item: pytest.Item) -> int:
+    marker = item.get_closest_marker("ranks")
+    if marker is None:
+        pytest.fail("the rank and world_size fixtures need @pytest.mark.ranks(N) on the test", pytrace=False)
+    if not marker.args or not set(marker.kwargs) <= {"seed", "init"}:
+        pytest.fail("write the marker as ranks(2), ranks(2, 4) or ranks(2, seed=0, init=True)", pytrace=False)
+    if len(marker.args) > 1 and not hasattr(item, "callspec"):
+        pytest.fail("pytest cannot parametrize a unittest method, so give ranks() one size", pytrace=False)
+    size: int = marker.args[0] if len(marker.args) == 1 else item.callspec.params["world_size"]  # type: ignore[attr-defined]
+    return size
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    marker = item.get_closest_marker("ranks")
+    if marker is None or not isinstance(item, pytest.Function):
+        return (yield)
+    body = item.obj
+    if inspect.iscoroutinefunction(body):
+        pytest.fail("the ranks marker cannot run an async test", pytrace=False)
+    item.obj = _on_ranks(body, _world_size(item), **marker.kwargs)
+    try:
+        return (yield)
+    finally:
+        item.obj = body
+
+
+def _on_ranks(body: Callable[..., Any], size: int, seed: int = 0, init: bool = True) -> Callable[..., None]:
+    def run_rank(rank: int, arguments: dict[str, Any]) -> None:
+        torch.accelerator.set_device_index(rank % machine.settings.device_count)
+        if init:
+            dist.init_process_group(machine.settings.backend)
+        body(**{name: rank if isinstance(value, _RankOfEach) else value for name, value in arguments.items()})
+        if init and dist.is_initialized():
+            dist.destroy_process_group()
+
+    @functools.wraps(body)
+    def run(**arguments: Any) -> None:
+        fakeaccel.spawn(run_rank, (arguments,), size, seed=seed)
+
+    return run
+
+
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    if call.when == "call":
+        item.stash[_PASSED] = call.excinfo is None
+    if call.excinfo is not None and not item.config.option.fulltrace:
+        error, before = call.excinfo.value, call.excinfo.value.__traceback__
+        for each in family_of(error):
+            _shorten(each)
+        if error.__traceback__ is not before:
+            call.excinfo = pytest.ExceptionInfo.from_exception(error)
+
+
+def _shorten(error: BaseException) -> None:
+    """Take our frames out of a traceback, and those of torch that lead from the user's line to ours."""
+    entries = entries_of(error)
+    ours = [at for at, entry in enumerate(entries) if path_of(entry).startswith(_PACKAGE)]
+    users = [at for at, entry in enumerate(entries) if is_user_file[path_of(entry)]]
+    if ours and users:
+        end = users[-1] + 1 if ours[-1] > users[-1] else None
+        keep(error, (entry for entry in entries[:end] if not path_of(entry).startswith(_PACKAGE)))

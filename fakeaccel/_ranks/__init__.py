@@ -1,0 +1,1 @@
+"""In-process ranks: who runs when, and why nobody can. It knows nothing of process groups."""

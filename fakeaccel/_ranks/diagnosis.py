@@ -1,0 +1,98 @@
+"""Saying why a job cannot go on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from torch.distributed import DistBackendError
+
+from fakeaccel._bridge.sites import describe
+from fakeaccel._errors import CollectiveMismatchError, DeadlockError
+from fakeaccel._ranks.pending import Pending
+from fakeaccel._ranks.ranks import Rank, Task, current_rank
+from fakeaccel._ranks.wording import name_ranks, table
+
+if TYPE_CHECKING:
+    from fakeaccel._ranks.scheduler import Job
+
+
+def with_seed(error: Exception) -> Exception:
+    """A copy of one of our errors for this rank to raise, which says how to repeat the run."""
+    rank = current_rank()
+    ending = f"\n{_seed_line(rank.job)}" if rank else ""
+    return type(error)(str(error).removesuffix(ending) + ending)
+
+
+def note_origin(error: BaseException, rank: Rank) -> None:
+    """Say on a failure which rank raised it. Python shows such notes from 3.11, and pytest always."""
+    note = f"Raised on rank {rank.number} of {len(rank.job.ranks)}, with seed={rank.job.seed}."
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+def verdict(job: Job) -> tuple[Task, Exception]:
+    """The task in which to raise when every rank waits or has ended, and what to raise."""
+    waiting = sorted(job.waiting(), key=lambda task: (task.patience, type(task.awaited) is Pending))
+    dead = {rank.number for rank in job.ranks if rank.death is not None}
+    for task in waiting if dead else ():
+        assert task.awaited is not None
+        if lost := dead.intersection(task.awaited.absent()):
+            message = f"{task.awaited.describe()} has failed: the connection to {name_ranks(lost)} is lost"
+            return task, DistBackendError(f"{message}.\n  at {describe(task.site)}\n{_seed_line(job)}")
+    for task in {task.awaited.describe(): task for task in reversed(waiting) if task.awaited}.values():
+        if task.awaited and (mismatch := task.awaited.disagreement()):
+            return task, CollectiveMismatchError(f"{mismatch}\n{_seed_line(job)}")
+    return waiting[0], deadlock(job)
+
+
+def deadlock(job: Job, stuck: Mapping[Task, str] | None = None) -> DeadlockError:
+    """The error that shows who waits for whom. `stuck` has a line for each wait outside the backend."""
+    rows: list[tuple[int, str]] = []
+    waits: dict[int, list[int]] = {}
+    absences: dict[str, tuple[list[int], str]] = {}  # worked out once for all the ranks in a collective
+    for task in job.waiting():
+        assert task.awaited is not None
+        if type(task.awaited) is Pending and task.rank.completions:
+            continue  # it waits for a future, whose own thread names the call
+        what = task.awaited.describe()
+        if what not in absences:
+            absent = list(task.awaited.absent())
+            is_transfer = getattr(task.awaited, "is_transfer", False)  # whose description names its peer
+            absences[what] = absent, f" for {name_ranks(absent)}," if absent and not is_transfer else ""
+        absent, whom = absences[what]
+        waits[task.rank.number] = absent or waits.get(task.rank.number, [])
+        rows.append((task.rank.number, f"{{waits|wait}} in {what},{whom} at {describe(task.site)}"))
+    rows += [(task.rank.number, line) for task, line in (stuck or {}).items()]
+    wanted = {number for absent, _ in absences.values() for number in absent}
+    for rank in job.ranks:
+        if rank.death is not None:
+            rows.append((rank.number, "{was|were} killed"))
+        elif rank.ended:
+            rows.append(
+                (rank.number, "{has|have} returned" + " without making that call" * (rank.number in wanted))
+            )
+        elif stuck and rank.number not in waits and not any(task in stuck for task in rank.tasks):
+            rows.append((rank.number, "{is|are} ready, but only one rank runs at a time"))
+    lines = ["no rank can continue.", table(rows)]
+    if stuck:
+        lines.append("In-process ranks share one process: hold no lock across a call that waits for another.")
+    elif cycle := _cycle(waits):
+        lines.append("They wait in a cycle: " + " -> ".join(f"rank {number}" for number in cycle))
+    return DeadlockError("\n".join([*lines, _seed_line(job)]))
+
+
+def _cycle(waits: Mapping[int, list[int]]) -> list[int]:
+    """Ranks that each wait for the next, ending with the first again."""
+    path: dict[int, None] = {}
+    number = min(waits, default=None)
+    while number is not None and number not in path:
+        path[number] = None
+        number = next((other for other in waits[number] if other in waits), None)
+    if number is None:
+        return []
+    order = list(path)
+    return [*order[order.index(number) :], number]
+
+
+def _seed_line(job: Job) -> str:
+    return f"This run had seed={job.seed}."

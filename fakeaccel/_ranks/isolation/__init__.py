@@ -1,0 +1,1 @@
+"""Keeping apart what each rank would own as a process."""

@@ -1,0 +1,201 @@
+"""Running a function, or a script, as in-process ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import operator
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+
+from fakeaccel._collectives import futures, world
+from fakeaccel._collectives import pending_collectives as flight
+from fakeaccel._errors import DeadlockError, FakeAccelError, RankKilled, UsageError
+from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.streams import finish
+from fakeaccel._ranks import watchdog
+from fakeaccel._ranks.isolation import profiling, signals, threads
+from fakeaccel._ranks.isolation.output import labelled_output
+from fakeaccel._ranks.isolation.process_state import ProcessState
+from fakeaccel._ranks.ranks import Rank, Unwind, here
+from fakeaccel._ranks.scheduler import Job
+from fakeaccel._ranks.waiting import idle
+from fakeaccel._settings import SettingsError
+
+T = TypeVar("T")
+
+MAX_RANKS = 4096
+_JOIN_SECONDS = 1.0
+_one_job = threading.Lock()
+
+
+@overload
+def spawn(fn: Callable[..., T], args: Sequence[Any] = (), nprocs: int = 2, *, seed: int = 0) -> list[T]: ...
+@overload
+def spawn(
+    fn: Callable[..., T], args: Sequence[Any] = (), nprocs: int = 2, *, seed: Iterable[int]
+) -> dict[int, list[T]]: ...
+def spawn(
+    fn: Callable[..., T], args: Sequence[Any] = (), nprocs: int = 2, *, seed: int | Iterable[int] = 0
+) -> list[T] | dict[int, list[T]]:
+    """Run `fn(rank, *args)` as the ranks of a job, in this process, and return the results in rank order.
+
+    Each rank has the environment that torchrun would give it, and calls `init_process_group` itself.
+    One rank runs at a time, so a run repeats exactly, and a hang is reported at once as a
+    `DeadlockError`. The first exception of any rank is raised here, once the others have unwound.
+
+    Args:
+        fn: what each rank runs. Neither it nor `args` is copied.
+        args: its further arguments.
+        nprocs: how many ranks there are, from 1 to 4,096. Each `device_count` of them share a node.
+        seed: decides the order in which the ranks take turns; with 0 they go round in order. Given
+            several seeds, such as `range(20)`, the job runs once with each, and the result is a
+            dict from each seed to its results.
+    """
+    machine.require_installed("spawn")
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {fn!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of fn's arguments after the rank, not {args!r}")
+    if not 1 <= (nprocs := _integer("nprocs", nprocs)) <= MAX_RANKS:
+        raise SettingsError(f"nprocs must be from 1 to {MAX_RANKS}, not {nprocs}")
+    if here.task:
+        raise UsageError("a rank cannot call spawn: make a subgroup with new_group instead")
+    if not isinstance(seed, Iterable):
+        return _run(fn, args, nprocs, _integer("seed", seed))
+    if not (seeds := [_integer("seed", each) for each in seed]):
+        raise SettingsError("seed must be an integer, or an iterable of at least one")
+    return {each: _run(fn, args, nprocs, each) for each in seeds}
+
+
+def run_script(
+    target: str, argv: Sequence[str], nprocs: int, *, module: bool, label: bool, seed: int
+) -> None:
+    """Run a torchrun script, or a module, as in-process ranks. `argv` are the arguments after its name."""
+
+    def run_as_main(rank: int) -> None:
+        sys.argv = [target, *argv]
+        os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_RESTART_COUNT="0", ROLE_RANK=str(rank))
+        if module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+
+    with labelled_output() if label else contextlib.nullcontext():
+        spawn(run_as_main, nprocs=nprocs, seed=seed)
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def _environment(rank: int, nprocs: int) -> dict[str, str]:
+    per_node = machine.settings.device_count
+    node, local_rank = divmod(rank, per_node)
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(nprocs),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(min(per_node, nprocs - node * per_node)),
+        "GROUP_RANK": str(node),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "29500",
+    }
+
+
+@contextlib.contextmanager
+def _garbage_allowance(nprocs: int) -> Iterator[None]:
+    """Collect only as often as that many processes would, or the collector's time grows with the square."""
+    first, *others = gc.get_threshold()
+    gc.set_threshold(min(first * nprocs, 2**31 - 1), *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *others)
+
+
+def _run(fn: Callable[..., T], args: Sequence[Any], nprocs: int, seed: int) -> list[T]:
+    with _one_job, world.per_rank(), threads.rank_aware(), signals.relayed(), _garbage_allowance(nprocs):
+        finish(local.context.mark())  # tensors that the ranks are given are ready
+        caller = ProcessState(machine.context)
+        job = Job(seed, caller)
+        for number in range(nprocs):
+            job.ranks.append(rank := Rank(job, number, caller, _environment(number, nprocs)))
+            job.add_task(rank, functools.partial(_live, rank, fn, args), f"rank {number}")
+        try:
+            watchdog.supervise(job)
+        finally:
+            failure = job.failure
+            job.fail(Unwind())  # for threads that the ranks have left behind
+            job.switch_to(caller)
+        for thread in job.threads:
+            thread.join(_JOIN_SECONDS)
+
+    results = [rank.result for rank in job.ranks]
+    if failure is None and (death := next((rank.death for rank in job.ranks if rank.death), None)):
+        failure = FakeAccelError(str(death)).with_traceback(death.__traceback__)
+    if failure is None or isinstance(failure, DeadlockError | torch.distributed.DistStoreError):
+        # The others may have been left waiting for a rank that skipped.
+        failure = next((rank.skip for rank in job.ranks if rank.skip), failure)
+    if any(rank.code_caches for rank in job.ranks):
+        torch._dynamo.reset_code_caches()  # dead ranks' entries would count towards dynamo's limit
+    job.dismantle()
+    if failure is None:
+        return results
+    try:
+        raise failure
+    finally:
+        del failure, results
+
+
+def _live(rank: Rank, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+    """The life of one rank."""
+    task = rank.tasks[0]
+    try:
+        rank.job.check(task)
+        try:
+            rank.result = fn(rank.number, *args)
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                raise
+        if rank.helpers():
+            idle(task, lambda seconds: _join_helpers(rank, seconds), None, "a thread")
+        flight.drain()
+        futures.await_all(rank)
+    except RankKilled as death:
+        rank.death = death
+    except _skips() as skip:
+        rank.skip = skip  # the others run on, as one of them may yet fail
+    finally:
+        profiling.stop_abandoned(rank)
+        rank.ended = True
+        rank.state.discarded = len(rank.tasks) == 1
+        finish(rank.context.mark())
+        if groups := rank.world.get("pg_map"):
+            for group in groups:
+                group.abort()
+            world.forget_groups(rank)
+
+
+def _skips() -> tuple[type[BaseException], ...]:
+    """The exceptions with which a test ends early without failing."""
+    names = ("unittest", "SkipTest"), ("_pytest.outcomes", "Skipped"), ("_pytest.outcomes", "XFailed")
+    return tuple(getattr(sys.modules[module], name) for module, name in names if module in sys.modules)
+
+
+def _join_helpers(rank: Rank, seconds: float) -> bool:
+    """Whether the threads that would keep a process from exiting have nothing more to do."""
+    for task in rank.helpers():
+        if not task.thread.daemon and (task.awaited or watchdog.may_act(task)):
+            threads.sleep(seconds)
+            return False
+    return True

@@ -1,0 +1,157 @@
+"""What the caller of `spawn` does meanwhile: it looks for hangs that the scheduler cannot see."""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import math
+import sys
+import time
+from collections.abc import Iterable
+from types import FrameType
+
+from fakeaccel._bridge.guard import guard
+from fakeaccel._bridge.sites import describe, user_site
+from fakeaccel._machine.activity import COPY, KERNEL
+from fakeaccel._ranks import diagnosis
+from fakeaccel._ranks.isolation import signals
+from fakeaccel._ranks.pending import LOCK
+from fakeaccel._ranks.ranks import Task, Unwind, here
+from fakeaccel._ranks.scheduler import Job
+
+_TICK = 0.05  # seconds between looks
+_STUCK = 2.0  # seconds of stillness after which a wait on a lock is taken for endless
+_STALLED = 0.25  # the same, where every rank waits in the backend and only their threads could help
+_STALLED_AT_MOST = 10.0
+_UNWIND = 0.5  # seconds that a rank of a failed job gets before it is forced to end, and then left behind
+_BUSY = 0.05  # the share of a core above which something is still going on
+_BLOCKING_CALLS = frozenset({"acquire", "wait", "get", "barrier", "__enter__"})
+_WITH = ("BEFORE_WITH", "SETUP_WITH")
+
+
+def supervise(job: Job) -> None:
+    """Start the job, and return once every rank has ended. Ctrl-C becomes the job's failure."""
+    watch = _Watch(job)
+    try:
+        job.begin()
+        while job.failure is None:
+            if job.over.acquire(timeout=_TICK):
+                return
+            signals.serve()
+            with LOCK:
+                watch.look()
+    except BaseException as error:
+        job.fail(error)
+        job.failure = error  # an interrupt matters more than a rank's failure
+    _unwind(job)
+
+
+def may_act(task: Task) -> bool:
+    """Whether a thread that a rank started will do something without being woken."""
+    frame = sys._current_frames().get(task.thread.ident or 0)
+    place, now = frame and (frame.f_code, frame.f_lasti, task.rank.job.progress), time.monotonic()
+    if place != task.last_seen[0]:
+        task.last_seen = place, now
+    settled = frame is not None and now - task.last_seen[1] > _TICK / 2 and _is_blocked(frame)
+    return task.awaited is None and not settled
+
+
+def _is_blocked(frame: FrameType) -> bool:
+    """Whether a frame that stands still is in a C call that waits, with no timeout, to be woken."""
+    line: int | None = None
+    names: set[object] = set()
+    starts = dict(dis.findlinestarts(frame.f_code))
+    for instruction in dis.get_instructions(frame.f_code):
+        line = starts.get(instruction.offset, line)
+        if instruction.offset == frame.f_lasti and instruction.opname in _WITH:
+            return True
+        if line == frame.f_lineno and instruction.opname != "LOAD_GLOBAL":
+            value = instruction.argval
+            names.update(
+                each for each in (value if isinstance(value, tuple) else [value]) if type(each) is str
+            )
+    return "timeout" not in names and not _BLOCKING_CALLS.isdisjoint(names)
+
+
+def _slack(helpers: Iterable[Task]) -> float:
+    """How many times longer to wait for the sake of these threads. A daemon is mostly a heartbeat."""
+    return max((10 if task.thread.daemon else math.inf for task in helpers if may_act(task)), default=1)
+
+
+class _Watch:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.scene: object = None
+        self.since = self.cpu = 0.0
+
+    def look(self) -> None:
+        job, running = self.job, self.job.running
+        frame = sys._current_frames().get(running.thread.ident or 0) if running else None
+        in_c_call = frame is not None and running is not None and not running.idle_in
+        scene = job.progress, (frame.f_code, frame.f_lasti) if frame and in_c_call else None
+        if scene != self.scene:
+            self.scene, self.since, self.cpu = scene, time.monotonic(), time.process_time()
+        still = time.monotonic() - self.since
+        if still < (_STUCK if running else _STALLED):
+            return
+        slack = _slack(helper for rank in job.ranks for helper in rank.helpers())
+        if running is None:
+            if still > min(_STALLED * slack, _STALLED_AT_MOST) and job.waiting():
+                job.break_deadlock()
+                self.scene = None
+        elif still < _STUCK * slack:
+            return
+        elif not in_c_call:
+            if all(task.idle_in and task.idle_for is None for task in (running, *job.runnable)):
+                self.report({task: _stuck_line(task) for task in (running, *job.runnable)})
+        elif time.process_time() - self.cpu > _BUSY * still:
+            self.scene = None
+        elif frame and _is_blocked(frame):
+            self.report({running: f"{{is|are}} stuck on a lock at {describe(user_site(frame))}"})
+
+    def report(self, stuck: dict[Task, str]) -> None:
+        self.job.fail(
+            diagnosis.deadlock(self.job, stuck), min((t.rank for t in stuck), key=lambda r: r.number)
+        )
+
+
+def _stuck_line(task: Task) -> str:
+    return f"{{is|are}} stuck on {task.idle_in} at {describe(task.site)}"
+
+
+def _stop_at_activity(*_: object) -> None:
+    if (task := here.task) and task.error is _STOP:
+        task.error = None
+        raise Unwind
+
+
+_STOP = Unwind()
+
+
+def _unwind(job: Job) -> None:
+    """Wait for the ranks of a failed job to end, and force one that does not."""
+    with KERNEL.observed(before=_stop_at_activity), COPY.observed(before=_stop_at_activity):
+        watched, ticks, guard_calls, cpu = None, 0, guard.calls, time.process_time()
+        while job.unfinished and not job.over.acquire(timeout=_TICK):
+            busy, off_device = time.process_time() - cpu > _BUSY * _TICK, guard_calls == guard.calls
+            with LOCK:
+                task = job.running
+                watched, ticks = task, ticks + 1 if watched is task else 0
+                if task is None:
+                    job.begin()
+                elif ticks:
+                    _press(task, ticks * _TICK, busy, off_device)
+            guard_calls, cpu = guard.calls, time.process_time()
+
+
+def _press(task: Task, seconds: float, busy: bool, off_device: bool) -> None:
+    """Take the gentlest step that can end a task which has kept the baton for `seconds` after a failure."""
+    task.error = _STOP
+    frame = sys._current_frames().get(task.thread.ident or 0)
+    if seconds >= 4 * _UNWIND or (not busy and frame and _is_blocked(frame)):
+        task.rank.job.disown(task)
+    elif seconds >= _UNWIND and busy and off_device:
+        # In a call to the guard this exception would abort the process. And for as long as a blocked
+        # thread has one pending, Python 3.11 hangs every thread that a debugger or coverage traces.
+        ident, error = ctypes.c_ulong(task.thread.ident or 0), ctypes.py_object(Unwind)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
