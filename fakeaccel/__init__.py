@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from fakeaccel._install import install
     from fakeaccel._install.configuration import configure
     from fakeaccel._profiles.profile import Profile
+    from fakeaccel._ranks.isolation.rank_local import rank_local
     from fakeaccel._ranks.launch import spawn
+
+    __version__: str
 
 __all__ = [
     "CollectiveMismatchError",
@@ -42,6 +45,7 @@ __all__ = [
     "inject",
     "install",
     "limit_peak",
+    "rank_local",
     "spawn",
     "trace",
 ]
@@ -62,6 +66,7 @@ _HOMES = {
     "inject": "_checks.faults",
     "install": "_install",
     "limit_peak": "_checks.footprint",
+    "rank_local": "_ranks.isolation.rank_local",
     "spawn": "_ranks.launch",
     "trace": "_checks.trace.tracing",
 }
@@ -69,6 +74,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if _HOMES[name] not in ("_errors", "_install"):
@@ -76,4 +83,4 @@ if not TYPE_CHECKING:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return list(__all__)
+        return [*__all__, "__version__"]

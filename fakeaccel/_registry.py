@@ -1,99 +1,173 @@
-"""The registry of every change that fakeaccel makes to torch outside the dispatcher."""
+"""The registry of every change that fakeaccel makes to torch, the standard library or another library.
+
+A patch is a function that is given its target module and a `Changes`, through which it makes them.
+Its probe is the function of the same name in tests/fakeaccel/patches, which fails without it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import importlib.abc
-import importlib.machinery
+import enum
+import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._imports import ImportHook
 
-Apply = Callable[[Any], None]
+_Function = Callable[..., None]
 
 
-@dataclasses.dataclass
+class Scope(enum.Enum):
+    """How long a patch's changes last."""
+
+    PROCESS = "process"
+    JOB = "job"  # one run of in-process ranks
+
+
+def place_of(holder: object, name: str) -> str:
+    """An attribute's name for people, such as `threading.Thread.join`."""
+    if isinstance(holder, ModuleType):
+        return f"{holder.__name__}.{name}"
+    if isinstance(holder, type):
+        return f"{holder.__module__}.{holder.__qualname__}.{name}"
+    return f"{type(holder).__module__}.{type(holder).__qualname__}().{name}"
+
+
+class Changes:
+    """Makes the changes of one application of a patch, notes them on the patch, and can undo them."""
+
+    def __init__(self, patch: Patch) -> None:
+        self._patch = patch
+        self.undo = contextlib.ExitStack()  # unwound when a patch with an end gets there
+
+    def replace(self, holder: object, name: str, value: object, *, required: bool = True) -> None:
+        """Set an attribute that should be there. If it is not `required`, its absence is only noted."""
+        if hasattr(holder, name):
+            self.add(holder, name, value)
+        elif required:
+            raise AttributeError(f"{place_of(holder, name)} has gone")
+        else:
+            self.note_gone(place_of(holder, name))
+
+    def add(self, holder: object, name: str, value: object) -> None:
+        """Set an attribute, whether it is there or not."""
+        if name in vars(holder):
+            self.undo.callback(setattr, holder, name, vars(holder)[name])
+        else:
+            self.undo.callback(delattr, holder, name)
+        setattr(holder, name, value)
+        self.claim(holder, name)
+
+    def claim(self, holder: object, *names: str) -> None:
+        """Own attributes, or the contents of tables, that the patch changes by other means."""
+        for name in names:
+            self.note(place_of(holder, name))
+
+    def note(self, change: str) -> None:
+        """Own a change that no attribute shows, such as a kernel or a hook."""
+        self._patch.changes[change] = None
+
+    def note_target(self, module: str) -> None:
+        self._patch.other_targets.add(module)
+
+    def note_gone(self, target: str) -> None:
+        self._patch.gone[target] = None
+
+
+@dataclasses.dataclass(eq=False)
 class Patch:
-    """Something that a C++ backend would supply, and that a Python one has to patch in."""
-
     name: str
-    target: str  # the module whose import applies it
+    target: str  # a module
     reason: str
-    versions: str  # of torch, known to need it
-    apply: Apply
-    applied: bool = False
+    scope: Scope
+    when: str | None  # what applies it, if that is not the start of its scope
+    function: _Function
+    has_run: bool = False
+    failed: bool = False
+    changes: dict[str, None] = dataclasses.field(default_factory=dict)  # all that it has made so far
+    other_targets: set[str] = dataclasses.field(default_factory=set)  # the modules of a table's entries
+    gone: dict[str, None] = dataclasses.field(default_factory=dict)  # what it looked for in vain
+
+    def apply(self, *args: object) -> Changes:
+        """Make its changes. `args` go to its function, after the module and the `Changes`."""
+        changes = Changes(self)
+        self.has_run = True
+        try:
+            self.function(
+                sys.modules.get(self.target) or importlib.import_module(self.target), changes, *args
+            )
+        except (AttributeError, ImportError) as error:
+            changes.undo.close()
+            self.failed = True
+            changes.note_gone(str(error))
+            if not registry.keep_going:
+                raise UnsupportedError(
+                    f"{self.target} lacks something that fakeaccel's patch {self.name!r} relies on: {error}. "
+                    "`fakeaccel doctor` lists the versions that it is tested with, and every patch"
+                ) from error
+        return changes
+
+    def applied(self, *args: object) -> contextlib.AbstractContextManager[object]:
+        """Make its changes for the length of a `with` block."""
+        return self.apply(*args).undo
 
 
-PATCHES: list[Patch] = []
+class Registry:
+    def __init__(self) -> None:
+        self.patches: list[Patch] = []
+        self.imports = ImportHook()
+        self.keep_going = False  # past a patch that fails, so that the doctor can list them all
+
+    def activate(self) -> None:
+        """Apply the process's patches whose targets are imported, and the others when theirs are."""
+        order = {name: position for position, name in enumerate(list(sys.modules))}
+        for each in sorted(
+            self._automatic(Scope.PROCESS), key=lambda each: order.get(each.target, len(order))
+        ):
+            self.apply_on_import(each)
+
+    def apply_on_import(self, patch: Patch) -> None:
+        def apply() -> None:
+            patch.apply()
+
+        self.imports.after_import(patch.target, apply)
+
+    @contextlib.contextmanager
+    def during(self, job: object) -> Iterator[None]:
+        """Apply the patches of a job, each of which is given that job."""
+        with contextlib.ExitStack() as stack:
+            for each in self._automatic(Scope.JOB):
+                stack.enter_context(each.applied(job))
+            yield
+
+    def _automatic(self, scope: Scope) -> list[Patch]:
+        return [each for each in self.patches if each.scope is scope and each.when is None]
 
 
-def patch(target: str, reason: str, versions: str = "2.13 to 2.16") -> Callable[[Apply], Apply]:
-    """Register a function that is given the module `target`, once both it and the device are there."""
+registry = Registry()
 
-    def register(apply: Apply) -> Apply:
-        PATCHES.append(Patch(apply.__name__, target, reason, versions, apply))
-        return apply
+
+def patch(
+    target: str, reason: str, *, scope: Scope = Scope.PROCESS, when: str | None = None
+) -> Callable[[_Function], Patch]:
+    """Register a patch.
+
+    One for the process is applied once both the device and `target` are there, and one for a job as
+    each job starts. One that says `when` it is wanted is applied by the code that wants it.
+    """
+
+    def register(function: _Function) -> Patch:
+        registry.patches.append(entry := Patch(function.__name__, target, reason, scope, when, function))
+        return entry
 
     return register
 
 
-def patch_late(target: str, reason: str, apply: Apply) -> None:
-    """Register a patch once the device is installed, for a feature that the user opts into."""
-    patch(target, reason)(apply)
-    if target in sys.modules:
-        _apply(sys.modules[target])
-
-
-def activate() -> None:
-    """Apply the patches whose targets are imported, and the others when theirs are."""
-    sys.meta_path.insert(0, _Finder())
-    targets = {each.target for each in PATCHES}
-    for target in [name for name in list(sys.modules) if name in targets]:  # in the order of their import
-        _apply(sys.modules[target])
-
-
-def _pending(target: str) -> list[Patch]:
-    return [each for each in PATCHES if each.target == target and not each.applied]
-
-
-def _apply(module: ModuleType) -> None:
-    for each in _pending(module.__name__):
-        each.applied = True
-        try:
-            each.apply(module)
-        except (AttributeError, ImportError) as error:
-            raise UnsupportedError(
-                f"this torch lacks something that fakeaccel's patch {each.name!r} relies on: {error}. "
-                f"The patch is known to work on torch {each.versions}"
-            ) from error
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if not _pending(fullname):
-            return None
-        for finder in sys.meta_path:
-            if finder is not self and (spec := finder.find_spec(fullname, path, target)):
-                if spec.loader is not None:
-                    spec.loader = _Loader(spec.loader)
-                return spec
-        return None
-
-
-class _Loader(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _apply(module)
+@patch("sys", "A patch must reach its target before the importer uses it.", when="at install")
+def import_hook(module: Any, change: Changes) -> None:
+    registry.imports.start()
+    change.claim(module, "meta_path")

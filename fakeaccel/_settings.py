@@ -1,10 +1,11 @@
-"""The settings of `install`, which child processes inherit through the environment."""
+"""The one table of settings. Each has four spellings, and child processes inherit it."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from fakeaccel._errors import UsageError
 
@@ -12,15 +13,83 @@ VARIABLE = "FAKEACCEL"
 MAX_DEVICES = 127  # torch keeps a device index in a signed byte
 
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
-_SWITCHES = ("gaudi", "races", "poison")
 
 
 class SettingsError(UsageError, ValueError):
     """A setting is malformed."""
 
 
+class Setting(NamedTuple):
+    name: str  # the keyword, and the key in the variable
+    kind: type[str | int | bool]
+    help: str
+    rule: str = "true or false"  # what a message says that a value must be
+    accepts: Callable[[Any], object] = lambda value: True
+    fixed: bool = False  # whether only the first `install` may choose it
+
+    def check(self, value: object) -> None:
+        if not (self._has_kind(value) and self.accepts(value)):
+            raise SettingsError(f"{self.name} must be {self.rule}, not {value!r}")
+
+    def _has_kind(self, value: object) -> bool:
+        return isinstance(value, str) if self.kind is str else type(value) is self.kind
+
+    def parse(self, text: str) -> object:
+        """The value that `text` spells, or else the text, for `check` to refuse."""
+        if self.kind is bool:
+            return _FLAGS.get(text.lower(), text)
+        return int(text) if self.kind is int and text.isdecimal() else text
+
+    def options(self, prefix: str) -> dict[str, dict[str, Any]]:
+        """Its command-line options, each with the keywords for argparse. One left out is None."""
+        word = self.name.replace("_", "-")
+        common = {"dest": f"{prefix}{word}".lstrip("-").replace("-", "_"), "default": None}
+        if self.kind is not bool:
+            metavar = "N" if self.kind is int else "NAME"
+            return {f"{prefix}{word}": common | {"type": self.parse, "metavar": metavar, "help": self.help}}
+        return {
+            f"{prefix}{word}": common | {"action": "store_true", "help": self.help},
+            f"{prefix}no-{word}": common | {"action": "store_false", "help": f"do not {self.help}"},
+        }
+
+
+SETTINGS = (
+    Setting(
+        "name",
+        str,
+        "the device type, by default hpu",
+        "lower-case letters, such as 'hpu'",
+        re.compile("[a-z][a-z_]*").fullmatch,  # torch reads a digit as the start of an index
+        fixed=True,
+    ),
+    Setting(
+        "device_count",
+        int,
+        "how many devices there are, by default 8",
+        f"from 1 to {MAX_DEVICES}",
+        lambda count: 1 <= count <= MAX_DEVICES,
+        fixed=True,
+    ),
+    Setting(
+        "backend",
+        str,
+        "the name of the collective backend, by default hccl",
+        "a lower-case word, such as 'hccl'",
+        re.compile("[a-z][a-z0-9_]*").fullmatch,
+        fixed=True,
+    ),
+    Setting("profile", str, "the hardware whose limits apply, such as cuda", "a profile's name"),
+    Setting("gaudi", bool, "provide a stand-in for habana_frameworks"),
+    Setting("races", bool, "raise at accesses that nothing orders"),
+    Setting("poison", bool, "fill uninitialised memory with NaN"),
+)
+_BY_NAME = {each.name: each for each in SETTINGS}
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """A value for each setting."""
+
     name: str = "hpu"
     device_count: int = 8
     backend: str = "hccl"
@@ -30,25 +99,16 @@ class Settings:
     poison: bool = True
 
     def __post_init__(self) -> None:
-        # torch reads a digit in a device's name as the start of its index.
-        if not isinstance(self.name, str) or not re.fullmatch("[a-z][a-z_]*", self.name):
-            raise SettingsError(f"name must be lower-case letters, such as 'hpu', not {self.name!r}")
-        if not isinstance(self.backend, str) or not re.fullmatch("[a-z][a-z0-9_]*", self.backend):
-            raise SettingsError(f"backend must be a lower-case word, such as 'hccl', not {self.backend!r}")
-        if type(self.device_count) is not int or not 1 <= self.device_count <= MAX_DEVICES:
-            raise SettingsError(f"device_count must be from 1 to {MAX_DEVICES}, not {self.device_count!r}")
-        for switch in _SWITCHES:
-            if not isinstance(getattr(self, switch), bool):
-                raise SettingsError(f"{switch} must be true or false, not {getattr(self, switch)!r}")
+        for each in SETTINGS:
+            each.check(getattr(self, each.name))
 
     def encode(self) -> str:
         """The value of the environment variable that gives these settings."""
-        changed = {
-            field.name: getattr(self, field.name)
-            for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default
-        }
-        pairs = (f"{key}={int(value) if key in _SWITCHES else value}" for key, value in changed.items())
+        pairs = [
+            f"{each.name}={int(value) if each.kind is bool else value}"
+            for each in SETTINGS
+            if (value := getattr(self, each.name)) != getattr(Settings, each.name)
+        ]
         return ",".join(pairs) or "1"
 
 
@@ -56,24 +116,17 @@ def decode(text: str) -> Settings | None:
     """The settings in a value of the environment variable, or None if it says "off"."""
     if (flag := _FLAGS.get(text.strip().lower() or "0")) is not None:
         return Settings() if flag else None
-    known = [field.name for field in dataclasses.fields(Settings)]
     values: dict[str, Any] = {}
     try:
         for pair in text.split(","):
             key, equals, value = (part.strip() for part in pair.partition("="))
-            if not equals or key not in known:
-                raise SettingsError(f"{pair!r} is not KEY=VALUE with a key among {', '.join(known)}")
+            if not equals or key not in _BY_NAME:
+                raise SettingsError(f"{pair!r} is not KEY=VALUE with a key among {', '.join(_BY_NAME)}")
             if key in values:
                 raise SettingsError(f"{key} is given twice")
-            values[key] = _typed(key, value)
+            values[key] = _BY_NAME[key].parse(value)
         return Settings(**values)
     except SettingsError as error:
         raise SettingsError(
             f"{VARIABLE}={text!r} is malformed: {error}. Use 1, or a form like device_count=2,profile=cuda"
         ) from None
-
-
-def _typed(key: str, value: str) -> object:
-    if key == "device_count" and value.isdecimal():
-        return int(value)
-    return _FLAGS.get(value.lower(), value) if key in _SWITCHES else value

@@ -1,4 +1,4 @@
-"""Taking frames out of a traceback."""
+"""Changing what Python prints for an exception."""
 
 from __future__ import annotations
 
@@ -37,3 +37,8 @@ def family_of(error: BaseException) -> Iterator[BaseException]:
             members = getattr(each, "exceptions", ())
             pending += [each.__cause__, each.__context__, *(members if isinstance(members, tuple) else ())]
             yield each
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python has from 3.11. pytest shows the notes on 3.10 too."""
+    vars(error).setdefault("__notes__", []).append(note)

@@ -6,6 +6,7 @@ from ci.mutation.planting import as_if_contiguous, mutant, replace_kernel, witho
 from fakeaccel._collectives import arithmetic
 from fakeaccel._collectives.group import Group
 from fakeaccel._collectives.work import Work
+from fakeaccel._identity import identity
 from fakeaccel._machine.generators import DeviceGenerator
 from fakeaccel._module.streams import Event, Stream
 from fakeaccel._ops import copies, library
@@ -82,7 +83,7 @@ def unfold_returns_a_copy():
 
 @mutant("copies", "modules/to_*")
 def moving_a_module_unties_its_weights():
-    for key in (library.DEVICE, "AutogradPrivateUse1"):
+    for key in (identity.key(), identity.key("Autograd")):
         library.register("_has_compatible_shallow_copy_type", lambda a, b: a.device == b.device, key)
 
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fakeaccel._ops.library import hide_from_dynamo
+from fakeaccel._bridge.dynamo import hide_from_dynamo
+from fakeaccel._bridge.layouts import set_type_attributes
+from fakeaccel._registry import Changes
 
 
 class Builtin:
-    """Stands in for one of torch's C functions. torch and its users keep tables of those, so this
+    """Stands in for a C function. torch and its users keep tables of those, so this
     is equal to the original, hashes as it does and passes for its type."""
 
     __slots__ = ("__call__", "__weakref__", "_original")
@@ -42,19 +42,25 @@ class Builtin:
         return repr(self._original)
 
 
-def replace(functions: tuple[str, ...], methods: tuple[str, ...], wrap: Callable[[Any], Any]) -> None:
+def replace(
+    change: Changes, functions: tuple[str, ...], methods: tuple[str, ...], wrap: Callable[[Any], Any]
+) -> None:
     """Replace these functions of `torch`, and methods of `Tensor`, by what `wrap` makes of each."""
     # C++ names the function to a `__torch_function__` by looking it up on this type, which is
     # immutable from Python. Without the change, `func is torch.zeros` would no longer hold there.
     holder = type(torch._C._VariableFunctions)
-    (namespace,) = gc.get_referents(vars(holder))
-    for name in functions:
-        original = getattr(torch, name)
-        if isinstance(original, types.BuiltinFunctionType):
-            namespace[name] = replacement = Builtin(original, wrap(original))
-            setattr(torch, name, replacement)
-            torch.jit._builtins._register_builtin(replacement, f"aten::{name}")
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(holder))
+    originals = {name: getattr(torch, name) for name in functions}
+    replacements = {
+        name: Builtin(original, wrap(original))
+        for name, original in originals.items()
+        if isinstance(original, types.BuiltinFunctionType)
+    }
+    set_type_attributes(holder, replacements)
+    change.claim(holder, *replacements)
+    for name, replacement in replacements.items():
+        change.replace(torch, name, replacement)
+        torch.jit._builtins._register_builtin(replacement, f"aten::{name}")
+    change.claim(torch.jit._builtins, "_builtin_table", "_builtin_ops")
     for name in methods:
         original = getattr(torch.Tensor, name)
-        setattr(torch.Tensor, name, Builtin(original, wrap(original)))
+        change.replace(torch.Tensor, name, Builtin(original, wrap(original)))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from typing import Any
 
 import torch
 
-DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+from fakeaccel._identity import identity
+
 _raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # ctypes raises a pending error after any call
 
 
@@ -19,20 +19,21 @@ class _Caught(threading.local):
 class Guard(torch._C._acc.DeviceGuard):
     """C++ calls `type_` from code that cannot take an exception, even while one is pending."""
 
-    __slots__ = ("calls", "caught")  # while an error is pending, a lookup that misses a `__dict__` fails
+    # While an error is pending, a lookup that misses a `__dict__` fails.
+    __slots__ = ("calls", "caught")
 
     def __init__(self) -> None:
         super().__init__()
         self.calls = 0
         self.caught = _Caught()  # for the autograd engine to raise again
 
-    def type_(self) -> Any:
+    def type_(self) -> torch._C._autograd.DeviceType:  # type: ignore[override]
         try:
             _raise_if_pending()
         except BaseException as error:
             self.caught.error = error
         self.calls += 1
-        return DEVICE_TYPE
+        return identity.device_type
 
 
 class Hooks(torch._C._acc.PrivateUse1Hooks):

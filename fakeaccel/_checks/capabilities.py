@@ -7,48 +7,45 @@ from collections.abc import Sequence
 import torch
 
 from fakeaccel._bridge.sites import describe
-from fakeaccel._checks.scopes import asked_by
+from fakeaccel._checks.exemptions import Exemption, is_exempt
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._machine.activity import ALLOC, COLLECTIVE, COPY, KERNEL, Activity
+from fakeaccel._machine.activity import Activity, Request
 from fakeaccel._machine.memory import Region
-from fakeaccel._machine.state import machine
+from fakeaccel._machine.state import channels, machine
 from fakeaccel._profiles.profile import Profile
-
-# These widen to float64 except on devices that they know, by name, to lack it.
-_KNOW_THEIR_DEVICES = {"torch._tensor_str", "torch.amp.grad_scaler", "torch.testing._comparison"}
 
 
 def enforce(profile: Profile) -> None:
     """Attach the observers that `profile` needs, and no others."""
-    for channel in (ALLOC, KERNEL, COPY, COLLECTIVE):
+    for channel in (channels.alloc, channels.kernel, channels.copy, channels.collective):
         channel.detach(_check_request, _check_dtypes, _check_op, _narrow)
     if profile.missing_dtypes:
-        ALLOC.attach(before=_check_request)
-        KERNEL.attach(before=_check_dtypes)  # a view changes dtype without an allocation
+        channels.alloc.attach(before=_check_request)
+        channels.kernel.attach(before=_check_dtypes)  # a view changes dtype without an allocation
     if profile.missing_ops or profile.missing_op_dtypes:
-        KERNEL.attach(before=_check_op)
+        channels.kernel.attach(before=_check_op)
     if profile.held_as:
-        for channel in (KERNEL, COPY, COLLECTIVE):
+        for channel in channels.work:
             channel.after = (_narrow, *channel.after)  # first, so that no observer sees the wide values
 
 
-def _check_request(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _check_request(activity: Activity[Request], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     _check_dtype(activity, activity.detail.dtype)
 
 
-def _check_dtypes(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _check_dtypes(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     for region in (*reads, *writes):
         _check_dtype(activity, region.geometry[0])
 
 
-def _check_dtype(activity: Activity, dtype: torch.dtype) -> None:
+def _check_dtype(activity: Activity[object], dtype: torch.dtype) -> None:
     if dtype in machine.profile.missing_dtypes and not (
-        dtype is torch.float64 and asked_by(_KNOW_THEIR_DEVICES)
+        dtype is torch.float64 and is_exempt(Exemption.FLOAT64)
     ):
         raise _lacks(activity, _short(dtype), "Convert to another dtype on the host, before the move.")
 
 
-def _check_op(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _check_op(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     profile = machine.profile
     for name in (activity.name, activity.name.removesuffix("_")):
         if name in profile.missing_ops:
@@ -59,7 +56,7 @@ def _check_op(activity: Activity, reads: Sequence[Region], writes: Sequence[Regi
                 raise _lacks(activity, what, "Convert its operands to another dtype, or run it on the host.")
 
 
-def _narrow(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _narrow(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     for region in writes:
         if region.allocation is not None and (narrow := machine.profile.held_as.get(region.geometry[0])):
             overwrite(region, narrow)
@@ -84,7 +81,7 @@ def _short(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _lacks(activity: Activity, what: str, mend: str) -> UnsupportedError:
+def _lacks(activity: Activity[object], what: str, mend: str) -> UnsupportedError:
     return UnsupportedError(
         f"{activity.stream.allocator.device} has no {what} under the {machine.profile.name!r} profile.\n"
         f"  at {describe(activity.site)}\n{mend}"

@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,19 +17,22 @@ from fakeaccel._checks import capabilities
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope, process_rank, rank_of
 from fakeaccel._errors import FakeAccelError, RankKilled
-from fakeaccel._machine.activity import ALLOC, COLLECTIVE, COPY, KERNEL, POLL, SYNC, Activity
-from fakeaccel._machine.memory import Pool, Region, format_bytes
+from fakeaccel._machine.activity import Activity, Request
+from fakeaccel._machine.allocator import Pool, format_bytes
+from fakeaccel._machine.channels import Channel
+from fakeaccel._machine.memory import Region
+from fakeaccel._machine.state import channels
 from fakeaccel._profiles.profile import op_name
 from fakeaccel._settings import SettingsError
 
 # The channels whose activities each fault counts: without `op`, and with it.
-_FAULTS = {
-    "out_of_memory": ((ALLOC,), (KERNEL, COPY)),
-    "kernel_error": ((KERNEL,), (KERNEL, COPY)),
-    "nan": ((KERNEL,), (KERNEL, COPY, COLLECTIVE)),
-    "device_lost": ((KERNEL, COPY, COLLECTIVE), (KERNEL, COPY, COLLECTIVE)),
-    "collective_error": ((COLLECTIVE,), (COLLECTIVE,)),
-    "dead_rank": ((COLLECTIVE,), (KERNEL, COPY, COLLECTIVE)),
+_FAULTS: dict[str, tuple[Sequence[Channel[Any]], Sequence[Channel[Any]]]] = {
+    "out_of_memory": ((channels.alloc,), (channels.kernel, channels.copy)),
+    "kernel_error": ((channels.kernel,), (channels.kernel, channels.copy)),
+    "nan": ((channels.kernel,), channels.work),
+    "device_lost": (channels.work, channels.work),
+    "collective_error": ((channels.collective,), (channels.collective,)),
+    "dead_rank": ((channels.collective,), channels.work),
 }
 
 
@@ -60,7 +64,14 @@ def _inject(fault: str, op: str | None, rank: int | None, after: int) -> Iterato
             when = "after" if fault == "nan" else "before"
             stack.enter_context(channel.observed(**{when: injection.observe}))
         if fault == "device_lost":
-            for channel in (ALLOC, KERNEL, COPY, COLLECTIVE, SYNC, POLL):
+            for channel in (
+                channels.alloc,
+                channels.kernel,
+                channels.copy,
+                channels.collective,
+                channels.sync,
+                channels.poll,
+            ):
                 stack.enter_context(channel.observed(before=injection.stay_lost))
         yield
     if not (injection.struck or left_to_a_peer):
@@ -83,7 +94,7 @@ class _Injection:
         self.struck = False
         self.lost: Pool | None = None
 
-    def observe(self, activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    def observe(self, activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
         allocator = activity.stream.allocator
         # A collective fails on every rank that takes part. Anything else strikes one rank.
         if (self.struck and self.fault != "collective_error") or not self.scope.covers(allocator):
@@ -94,12 +105,14 @@ class _Injection:
             self.names.add(activity.name)
         elif self._can_strike(activity, rank, writes):
             # Not by `rank`: a process has none until it joins a group.
-            self.matched[allocator.context.rank] += 1
-            if self.matched[allocator.context.rank] == self.after + 1:
+            self.matched[allocator.process.rank] += 1
+            if self.matched[allocator.process.rank] == self.after + 1:
                 self.struck = True
                 self._strike(activity, rank, writes)
 
-    def stay_lost(self, activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    def stay_lost(
+        self, activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]
+    ) -> None:
         if activity.stream.allocator.pool is self.lost and self.scope.covers(activity.stream.allocator):
             raise self._lost(activity)
 
@@ -112,14 +125,14 @@ class _Injection:
             return f"{message}. These ran in the block: {', '.join(sorted(self.names))}"
         return f"{message}."
 
-    def _can_strike(self, activity: Activity, rank: int | None, writes: Sequence[Region]) -> bool:
+    def _can_strike(self, activity: Activity[object], rank: int | None, writes: Sequence[Region]) -> bool:
         if self.fault == "nan":
             return bool(_floats(writes))
         if self.fault == "dead_rank":
             return rank is not None
-        return activity.channel is not ALLOC or activity.detail.nbytes > 0
+        return not isinstance(activity.detail, Request) or activity.detail.nbytes > 0
 
-    def _strike(self, activity: Activity, rank: int | None, writes: Sequence[Region]) -> None:
+    def _strike(self, activity: Activity[object], rank: int | None, writes: Sequence[Region]) -> None:
         allocator, name = activity.stream.allocator, activity.name
         where = f"(injected)\n  at {describe(activity.site)}"
         match self.fault:
@@ -127,7 +140,8 @@ class _Injection:
                 for region in _floats(writes):
                     capabilities.overwrite(region, math.nan)
             case "out_of_memory":
-                size = format_bytes(activity.detail.nbytes) if activity.channel is ALLOC else f"for `{name}`"
+                request = activity.detail
+                size = format_bytes(request.nbytes) if isinstance(request, Request) else f"for `{name}`"
                 raise allocator.out_of_memory(f"Tried to allocate {size} (injected)")
             case "kernel_error":
                 kind = allocator.device.type.upper()
@@ -142,7 +156,7 @@ class _Injection:
             case _:
                 raise RankKilled(f"rank {rank} was killed in `{name}` {where}")
 
-    def _lost(self, activity: Activity) -> Exception:
+    def _lost(self, activity: Activity[object]) -> Exception:
         device = activity.stream.allocator.device
         return torch.AcceleratorError(
             f"{device.type.upper()} error: device {device} is lost (injected)\n  at {describe(activity.site)}"

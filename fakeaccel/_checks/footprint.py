@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from fakeaccel._bridge.sites import describe
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope
-from fakeaccel._machine.activity import ALLOC, Activity
-from fakeaccel._machine.memory import Allocator, Region, format_bytes, largest
-from fakeaccel._machine.state import machine
+from fakeaccel._machine.activity import Activity
+from fakeaccel._machine.allocator import Allocator, format_bytes, largest
+from fakeaccel._machine.memory import Region
+from fakeaccel._machine.state import channels, machine
 from fakeaccel._profiles.profile import check_bytes
 
 
@@ -44,7 +45,7 @@ def _limit_peak(nbytes: int) -> Iterator[None]:
     baseline = Baseline(scope)
     peak, report = nbytes, ""
 
-    def measure(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    def measure(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
         nonlocal peak, report
         allocator = activity.stream.allocator
         if scope.covers(allocator) and (growth := baseline.growth(allocator)) > peak:
@@ -55,7 +56,7 @@ def _limit_peak(nbytes: int) -> Iterator[None]:
                 f"The largest allocations that it held then:\n{baseline.additions(allocator)}"
             )
 
-    with ALLOC.observed(after=measure):
+    with channels.alloc.observed(after=measure):
         yield
     if report:
         raise AssertionError(report)
@@ -89,7 +90,7 @@ class Baseline:
         )
 
     def _allocators(self) -> list[Allocator]:
-        found = [each for pool in list(machine.pools.values()) for each in list(pool.allocators)]
+        found = machine.memory.allocators()
         return sorted(
-            filter(self._scope.covers, found), key=lambda each: (each.index, each.context.rank or 0)
+            filter(self._scope.covers, found), key=lambda each: (each.index, each.process.rank or 0)
         )

@@ -9,8 +9,9 @@ from fakeaccel._bridge.sites import describe
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope
 from fakeaccel._errors import HostSyncError
-from fakeaccel._machine.activity import SYNC, Activity
+from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.memory import Region
+from fakeaccel._machine.state import channels
 from fakeaccel._ops import syncs
 
 _MASK = "Use torch.where or masked_fill, whose shapes do not depend on the values."
@@ -44,9 +45,9 @@ def _forbid_sync() -> Iterator[None]:
     scope = Scope("forbid_sync")
     bystanders = set(threading.enumerate()) - {threading.current_thread()}
 
-    def refuse(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    def refuse(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
         allocator = activity.stream.allocator
-        if allocator.context is scope.context and threading.current_thread() in bystanders:
+        if allocator.process is scope.context and threading.current_thread() in bystanders:
             return
         if scope.covers(allocator):
             cause, mend = _explain(activity.name)
@@ -55,7 +56,7 @@ def _forbid_sync() -> Iterator[None]:
                 f"  at {describe(activity.site)}\n{mend}"
             )
 
-    with SYNC.observed(before=refuse):
+    with channels.sync.observed(before=refuse):
         yield
 
 

@@ -6,6 +6,8 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fakeaccel._settings import SETTINGS
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -41,8 +43,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     run.add_argument("-m", dest="module", action="store_true", help="the program is a module's name")
-    run.add_argument("--profile", metavar="P", help="the hardware whose limits apply, such as cuda")
-    run.add_argument("--gaudi", action="store_true", help="provide a stand-in for habana_frameworks")
+    for setting in SETTINGS:
+        for option, keywords in setting.options("--").items():
+            run.add_argument(option, **keywords)
     run.add_argument("--trace", metavar="FILE", help="print a summary, and write a Chrome trace to FILE")
     run.add_argument("--nproc", metavar="N", type=_count, help="run a torchrun script as N in-process ranks")
     run.add_argument("--seed", metavar="S", type=int, help="picks the order in which ranks take turns")

@@ -7,7 +7,9 @@ import sys
 import textwrap
 
 import fakeaccel
+from fakeaccel._cli import survey
 from fakeaccel._cli.errors import installing
+from fakeaccel._registry import Patch, Scope, registry
 
 
 def main() -> int:
@@ -22,9 +24,14 @@ def main() -> int:
 
 def _report() -> int:
     _print_versions()  # first, because they matter most when the install fails
+    registry.keep_going = True
     with installing():
         fakeaccel.install()
     _print_device()
+    if any(each.failed for each in registry.patches):  # the device is not whole, and a test could crash
+        _print_patches()
+        print("\nA patch could not be applied, so no self-test was run.")
+        return 1
     failures = _self_test()
     _print_patches()
     print(f"\n{failures} of the self-tests failed." if failures else "\nEvery self-test passed.")
@@ -77,10 +84,36 @@ def _self_test() -> int:
 
 
 def _print_patches() -> None:
-    from fakeaccel._patches import PATCHES
-
     print("\nPatches")
-    for patch in PATCHES:
-        state = "in force on" if patch.applied else "waits for the import of"
-        print(f"  {patch.name}: {state} {patch.target} (needed by torch {patch.versions})")
-        print(textwrap.fill(patch.reason, 100, initial_indent=" " * 6, subsequent_indent=" " * 6))
+    for patch in survey.all_patches():
+        print(f"  {patch.name}: {_state_of(patch)}")
+        _print_indented(patch.reason)
+        if patch.changes:
+            _print_indented(f"Changes: {'; '.join(patch.changes)}")
+        for target in patch.gone:
+            _print_indented(f"GONE: {target}")
+
+
+def _state_of(patch: Patch) -> str:
+    scope = "for a job" if patch.scope is Scope.JOB else "for the process"
+    if patch.failed:
+        return f"FAILED on {patch.target}"
+    if patch.when:
+        return f"applied to {patch.target} {patch.when}, {scope}"
+    if patch.scope is Scope.JOB:
+        return f"applied to {patch.target} {scope}"
+    return f"{'in force on' if patch.has_run else 'waits for the import of'} {patch.target}, {scope}"
+
+
+def _print_indented(text: str) -> None:
+    margin = " " * 6
+    print(
+        textwrap.fill(
+            text,
+            100,
+            initial_indent=margin,
+            subsequent_indent=margin,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    )

@@ -8,8 +8,10 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
+from typing import Any
 
 from fakeaccel._errors import FakeAccelError, UsageError
+from fakeaccel._registry import Changes, patch
 from fakeaccel._tracebacks import entries_of, family_of, keep, path_of
 
 _COMMAND = os.path.dirname(__file__) + os.sep
@@ -42,18 +44,23 @@ def reported_as_the_programs() -> Iterator[None]:
     except (SystemExit, CommandError):
         raise
     except BaseException:
-        programs_hook = sys.excepthook
-
-        def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-            for each in family_of(error):
-                _drop_our_frames(each)
-            if isinstance(error, UsageError):
-                print(_one_message(error), file=sys.stderr)
-            else:
-                programs_hook(kind, error, error.__traceback__)
-
-        sys.excepthook = hook
+        programs_tracebacks.apply()
         raise
+
+
+@patch("sys", "Our frames would bury the program's own.", when="as `fakeaccel run` ends in an exception")
+def programs_tracebacks(module: Any, change: Changes) -> None:
+    programs_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        for each in family_of(error):
+            _drop_our_frames(each)
+        if isinstance(error, UsageError):
+            print(_one_message(error), file=sys.stderr)
+        else:
+            programs_hook(kind, error, error.__traceback__)
+
+    change.replace(module, "excepthook", hook)
 
 
 def _drop_our_frames(error: BaseException) -> None:

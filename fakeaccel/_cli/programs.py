@@ -15,8 +15,10 @@ import pkgutil
 import runpy
 import sys
 import types
+from typing import Any
 
 from fakeaccel._cli.errors import CommandError
+from fakeaccel._registry import Changes, patch
 
 
 class Program:
@@ -28,20 +30,6 @@ class Program:
         self.is_archive = not is_module and pkgutil.get_importer(self.path) is not None
         if not is_module:
             self._check_script()
-
-    def enter(self) -> None:
-        """Give the process the program's `sys.argv` and `sys.path`, and an empty `__main__`."""
-        sys.argv = ["-m" if self.is_module else self.target, *self.args]
-        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-            sys.path[0] = os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.path))
-            if self.is_archive:
-                sys.path[0] = self.path
-        elif self.is_archive:
-            sys.path.insert(0, self.path)
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
-        if "__mp_main__" in sys.modules:  # the name under which multiprocessing's children know it
-            sys.modules["__mp_main__"] = main
 
     def check_module(self) -> None:
         """Refuse a module that is not there. Looking imports its packages, so the device must come first."""
@@ -76,6 +64,23 @@ class Program:
             raise CommandError(f"cannot open the script {self.target!r}: permission denied")
         if self.is_archive and not importlib.machinery.PathFinder.find_spec("__main__", [self.path]):
             raise CommandError(f"{self.target!r} is not a script, and holds no __main__.py")
+
+
+@patch("sys", "The program must find what `python` would have given it.", when="in `fakeaccel run`")
+def program_surroundings(module: Any, change: Changes, program: Program) -> None:
+    sys.argv = ["-m" if program.is_module else program.target, *program.args]
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(program.path))
+        if program.is_archive:
+            sys.path[0] = program.path
+    elif program.is_archive:
+        sys.path.insert(0, program.path)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    if "__mp_main__" in sys.modules:  # the name under which multiprocessing's children know it
+        sys.modules["__mp_main__"] = main
+    change.claim(sys, "argv", "path")
+    change.note("sys.modules['__main__'] and sys.modules['__mp_main__']")
 
 
 def _find(name: str) -> importlib.machinery.ModuleSpec | None:

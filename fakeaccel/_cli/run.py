@@ -10,16 +10,20 @@ from collections.abc import Callable
 
 import fakeaccel
 from fakeaccel._cli.errors import CommandError, installing, reported_as_the_programs
-from fakeaccel._cli.programs import Program
+from fakeaccel._cli.programs import Program, program_surroundings
+from fakeaccel._install import install_with
+from fakeaccel._settings import SETTINGS
 
 
 def main(options: argparse.Namespace) -> int:
     trace_path = None if options.trace is None else _check_trace_path(options.trace, options.target)
     program = Program(options.target, options.args, options.module)
-    program.enter()  # before the install, which must see what the program will be able to import
+    program_surroundings.apply(
+        program
+    )  # before the install, which must see what the program will be able to import
     with reported_as_the_programs():
         with installing():
-            fakeaccel.install(profile=options.profile, gaudi=options.gaudi or None)
+            install_with(**{each.name: getattr(options, each.name) for each in SETTINGS})
         start = program.run if options.nproc is None else _as_ranks(program, options)
         if program.is_module:
             program.check_module()
@@ -32,13 +36,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _note_missing_stand_in() -> None:
-    """Without it accelerate takes the CPU in silence, and the run passes having tested nothing."""
-    from fakeaccel._machine.state import machine
+    from fakeaccel._libraries.accelerate import unused_device_note
 
-    settings = machine.settings
-    if "accelerate" in sys.modules and settings.name == "hpu" and not (settings.gaudi or machine.initialized):
-        message = "this process never used the device. transformers and accelerate find it only with --gaudi"
-        print(f"fakeaccel: {message}", file=sys.stderr)
+    if note := unused_device_note():
+        print(f"fakeaccel: {note}", file=sys.stderr)
 
 
 def _as_ranks(program: Program, options: argparse.Namespace) -> Callable[[], object]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib
 import io
 import os
 from collections.abc import Callable
@@ -13,12 +12,14 @@ import torch
 import torch.distributed as dist
 
 import fakeaccel
+from fakeaccel._cli import survey
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
-from fakeaccel._patches import PATCHES
+from fakeaccel._registry import registry
 
 
 def _last_device() -> torch.device:
-    return torch.device(machine.settings.name, machine.settings.device_count - 1)
+    return torch.device(identity.name, machine.settings.device_count - 1)
 
 
 def _expect(kind: type[Exception], mistake: Callable[[], object]) -> None:
@@ -58,8 +59,8 @@ def _race() -> None:
 
 
 def _rank(rank: int) -> torch.Tensor:
-    device = torch.device(machine.settings.name, int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(machine.settings.backend, device_id=device)
+    device = torch.device(identity.name, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(identity.backend, device_id=device)
     tensor = torch.tensor([rank + 1.0], device=device)
     dist.all_reduce(tensor)
     dist.destroy_process_group()
@@ -78,13 +79,9 @@ def _children() -> None:
 
 
 def _patches() -> None:
-    for patch in PATCHES:
-        try:
-            importlib.import_module(patch.target)
-        except ModuleNotFoundError as error:
-            # torch's test internals need packages that torch itself does not.
-            if (error.name or "torch").partition(".")[0] == "torch":
-                raise
+    survey.try_patches()
+    if gone := [each.name for each in registry.patches if each.gone]:
+        raise AssertionError(f"a target has gone, as listed below, for {', '.join(gone)}")
 
 
 TESTS: dict[str, Callable[[], None]] = {

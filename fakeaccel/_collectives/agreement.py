@@ -18,9 +18,9 @@ def collective_mismatch(calls: Sequence[Call]) -> str | None:
         subject = _split_difference(calls)
     if subject is None:
         return None
-    absent = [(rank, "{has|have} not made that call") for rank in first.hub.absent(first)]
+    absent = [(rank, "{has|have} not made that call") for rank in first.matcher.absent(first)]
     return (
-        f"the ranks disagree on {subject} in call {first.number} of {first.hub.label}.\n"
+        f"the ranks disagree on {subject} in call {first.number} of {first.matcher.label}.\n"
         f"{table([*_rows(calls), *absent])}\n"
         "Every rank of a group must make the same collective calls, in the same order."
     )
@@ -42,7 +42,7 @@ def transfer_mismatch(send: Call, receive: Call) -> str | None:
     else:
         return None
     return (
-        f"a send and its recv disagree on {subject} in transfer {send.number} of {send.hub.label}.\n"
+        f"a send and its recv disagree on {subject} in transfer {send.number} of {send.matcher.label}.\n"
         f"{table(_rows([send, receive]))}\n{mend}"
     )
 
@@ -52,7 +52,7 @@ def shared_device(calls: Sequence[Call]) -> str | None:
     users: dict[tuple[object, str], set[int]] = {}
     for call in calls:
         if call.device:
-            users.setdefault(call.device, set()).add(call.hub.ranks[call.rank])
+            users.setdefault(call.device, set()).add(call.matcher.ranks[call.rank])
     for (_, device), ranks in users.items():
         if len(ranks) > 1:
             return (
@@ -93,7 +93,7 @@ def _difference(one: Call, other: Call) -> str | None:
 
 
 def _split_difference(calls: Sequence[Call]) -> str | None:
-    ranks = calls[0].hub.ranks
+    ranks = calls[0].matcher.ranks
     for sender in calls:
         for receiver in calls:
             sent, room = sender.specs[receiver.rank], receiver.receives[sender.rank]
@@ -106,7 +106,7 @@ def _split_difference(calls: Sequence[Call]) -> str | None:
 
 
 def _rows(calls: Iterable[Call]) -> list[tuple[int, str]]:
-    return [(call.hub.ranks[call.rank], f"{_signature(call)} at {call.line}") for call in calls]
+    return [(call.matcher.ranks[call.rank], f"{_signature(call)} at {call.line}") for call in calls]
 
 
 def _signature(call: Call) -> str:
@@ -116,7 +116,7 @@ def _signature(call: Call) -> str:
     if call.reduction:
         parts.append(call.reduction)
     if call.root is not None:
-        parts.append(f"root {call.hub.ranks[call.root]}")
+        parts.append(f"root {call.matcher.ranks[call.root]}")
     return f"{call.action()}({', '.join(parts)})"
 
 

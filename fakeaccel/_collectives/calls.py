@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from fakeaccel._bridge.sites import Site, describe
 from fakeaccel._ranks.pending import Pending
-
-if TYPE_CHECKING:
-    from fakeaccel._collectives.matching import Hub
 
 
 class Spec(NamedTuple):
@@ -36,15 +33,16 @@ class Spec(NamedTuple):
         return tuple(size for size in self.shape if size != 1)
 
 
-class Summary(NamedTuple):
-    """The `detail` of a collective's activity."""
+class Matcher(Protocol):
+    """What a call needs of the place where it waits for the other ranks' calls."""
 
-    group: str
-    number: int
-    nbytes: int
-
-    def __str__(self) -> str:
-        return f"call {self.number} of {self.group}"
+    @property
+    def label(self) -> str: ...
+    @property
+    def ranks(self) -> Sequence[int]: ...
+    def absent(self, call: Call) -> Sequence[int]: ...
+    def disagreement(self, call: Call) -> str | None: ...
+    def withdraw(self, call: Call) -> None: ...
 
 
 class Call(Pending):
@@ -55,12 +53,12 @@ class Call(Pending):
         *("device", "inputs", "number", "on_host", "op", "peer", "rank", "receives", "reduction"),
         *("root", "site", "specs", "tag"),
     )
-    __slots__ = (*SHARED, "hub", "outputs")
+    __slots__ = (*SHARED, "matcher", "outputs")
 
-    def __init__(self, op: str, hub: Hub, rank: int) -> None:
+    def __init__(self, op: str, matcher: Matcher, rank: int) -> None:
         super().__init__()
         self.op = op
-        self.hub = hub
+        self.matcher = matcher
         self.rank = rank
         self.number = 0  # among the group's collectives, or among this rank's transfers
         self.site: Site | str = None
@@ -87,8 +85,8 @@ class Call(Pending):
         return {name: getattr(self, name) for name in self.SHARED} | {"site": self.line}
 
     @classmethod
-    def imported(cls, fields: dict[str, Any], hub: Hub) -> Call:
-        call = cls(fields["op"], hub, fields["rank"])
+    def imported(cls, fields: dict[str, Any], matcher: Matcher) -> Call:
+        call = cls(fields["op"], matcher, fields["rank"])
         for name in cls.SHARED:
             setattr(call, name, fields[name])
         return call
@@ -97,22 +95,28 @@ class Call(Pending):
         """The op, with its peer if it has one."""
         if not self.is_transfer:
             return self.op
-        peer = "any rank" if self.peer is None else f"rank {self.hub.ranks[self.peer]}"
+        peer = "any rank" if self.peer is None else f"rank {self.matcher.ranks[self.peer]}"
         tag = f" with tag {self.tag}" if self.tag else ""
         return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}{tag}"
 
     def describe(self) -> str:
         kind = "transfer" if self.is_transfer else "call"
-        return f"{self.action()}, {kind} {self.number} of {self.hub.label}"
+        return f"{self.action()}, {kind} {self.number} of {self.matcher.label}"
 
     def absent(self) -> Sequence[int]:
-        return self.hub.absent(self)
+        return self.matcher.absent(self)
+
+    def names_absent(self) -> bool:
+        return self.is_transfer
+
+    def connection_error(self, message: str) -> Exception:
+        return torch.distributed.DistBackendError(message)
 
     def disagreement(self) -> str | None:
-        return self.hub.disagreement(self)
+        return self.matcher.disagreement(self)
 
     def abandon(self, error: Exception) -> None:
-        self.hub.withdraw(self)
+        self.matcher.withdraw(self)
         self.finish(error)
 
     def finish(self, error: Exception | None = None) -> None:

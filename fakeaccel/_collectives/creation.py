@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import datetime
 import threading
 from collections.abc import Callable, Sequence
@@ -12,17 +13,19 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d as c10d
 
-from fakeaccel._bridge.sites import describe, user_site
+from fakeaccel._bridge.sites import Site, describe, user_site
 from fakeaccel._collectives import remote
 from fakeaccel._collectives.group import Group
-from fakeaccel._collectives.matching import Hub
+from fakeaccel._collectives.matching import CallMatcher
+from fakeaccel._collectives.wording import group_label, new_group_mismatch
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError, UsageError
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
 from fakeaccel._ranks.diagnosis import with_seed
 from fakeaccel._ranks.pending import LOCK, Pending
-from fakeaccel._ranks.ranks import Rank, current_rank
+from fakeaccel._ranks.scheduler import Rank, current_rank
+from fakeaccel._ranks.store import Rendezvous
 from fakeaccel._ranks.waiting import wait_briefly
-from fakeaccel._ranks.wording import group_label, new_group_mismatch
 
 
 class _Request(NamedTuple):
@@ -39,6 +42,22 @@ class _Current(threading.local):
 _current = _Current()
 
 
+class _Joined:
+    """The groups that one in-process rank has joined."""
+
+    def __init__(self) -> None:
+        self.world: object = None  # identifies its default group among those of the job
+        self.counts: collections.Counter[object] = collections.Counter()
+
+
+class _Groups:
+    """Where the ranks of one job find each other, by what identifies a group to every rank."""
+
+    def __init__(self) -> None:
+        self.matchers: dict[object, CallMatcher] = {}
+        self.new_group_calls: dict[object, _Calls] = {}
+
+
 def create(options: Any, backend_options: Any = None) -> Group:
     """The backend's creator, which torch calls on each member of a new group."""
     settings = machine.settings
@@ -49,8 +68,8 @@ def create(options: Any, backend_options: Any = None) -> Group:
             f"rank must be from 0 to world_size - 1 ({options.group_size - 1}), not {options.group_rank}"
         )
     label = group_label(options.group_id, ranks, request.description)
-    hub = _hub(options.group_id, label, ranks, options.group_rank, options.store, options.timeout)
-    return Group(hub, options.group_rank, request.backends, options.store, options.timeout)
+    matcher = _matcher(options.group_id, label, ranks, options.group_rank, options.store, options.timeout)
+    return Group(matcher, options.group_rank, request.backends, options.store, options.timeout, split)
 
 
 def split(
@@ -65,43 +84,44 @@ def split(
     """A group of some of `parent`'s ranks, or None on the others."""
     if not all(0 <= rank < parent.size() for rank in ranks):
         raise ValueError(
-            f"cannot split ranks {list(ranks)} from {parent.hub.label}, which has {parent.size()}"
+            f"cannot split ranks {list(ranks)} from {parent.matcher.label}, which has {parent.size()}"
         )
     if parent.rank() not in ranks:
         return None
-    members = [parent.hub.ranks[rank] for rank in ranks]
+    members = [parent.matcher.ranks[rank] for rank in ranks]
     name = group_name or f"{parent.group_name}:split:{list(ranks)}"
     store = PrefixStore(f"{name}/", parent.get_group_store())
     timeout = timeout or c10d.default_pg_timeout
     wanted = parent.backends if device_types is None else {device.type for device in device_types}
     backends = {kind: backend for kind, backend in parent.backends.items() if kind in wanted}
     position = list(ranks).index(parent.rank())
-    hub = _hub(name, group_label(name, members, group_desc), members, position, store, timeout)
-    group = Group(hub, position, backends, store, timeout)
+    matcher = _matcher(name, group_label(name, members, group_desc), members, position, store, timeout)
+    group = Group(matcher, position, backends, store, timeout, split)
     group._set_group_name(c10d.GroupName(name))
     group._set_group_desc(group_desc or f"{parent.group_desc}:split")
     return group
 
 
-def _hub(
+def _matcher(
     name: str, label: str, ranks: Sequence[int], position: int, store: Store, timeout: datetime.timedelta
-) -> Hub:
+) -> CallMatcher:
     if len(ranks) == 1:
-        return Hub(label, ranks)
+        return CallMatcher(label, ranks)
     if (rank := current_rank()) is None:
         return remote.connect(label, ranks, position, store, timeout)
-    key = rank.generation, name, ranks if isinstance(ranks, range) else tuple(ranks)
-    rank.inits[key] += 1  # ranks that destroy a group and make it again may get the same name
+    own = rank.context.parts[_Joined]
+    key = own.world, name, ranks if isinstance(ranks, range) else tuple(ranks)
+    own.counts[key] += 1  # ranks that destroy a group and make it again may get the same name
     with LOCK:
-        hub: Hub | None = rank.job.shared.get((key, rank.inits[key]))
-        if hub is None:
-            hub = rank.job.shared[key, rank.inits[key]] = Hub(label, ranks)
-        if (other := hub.members.setdefault(position, rank.number)) != rank.number:
+        matchers = rank.job.parts[_Groups].matchers
+        if (matcher := matchers.get((key, own.counts[key]))) is None:
+            matcher = matchers[key, own.counts[key]] = CallMatcher(label, ranks)
+        if (other := matcher.members.setdefault(position, rank.number)) != rank.number:
             raise UsageError(
                 f"ranks {other} and {rank.number} both joined {label} as rank {ranks[position]}.\n"
                 f"  at {describe(user_site())}"
             )
-    return hub
+    return matcher
 
 
 def new_group(
@@ -116,11 +136,11 @@ def new_group(
 ) -> Any:
     """Stand in for the function with which torch makes every group, on members and others alike."""
     rank, backends = current_rank(), _backends(backend)
-    ours = machine.settings.backend
-    # A real gloo group would block with the baton in its hand.
+    ours = identity.backend
+    # gloo would block in C++, and no other rank could run.
     served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or ours in backends.values())
     if rank is not None and not ranks:
-        _begin_world(rank, size)
+        rank.context.parts[_Joined].world = rank.context.parts[Rendezvous].begin(size)
     if not served:
         return original(size, position, ranks, backend, store, name, **options)
     if rank is not None and size > (started := len(rank.job.ranks)):
@@ -150,16 +170,10 @@ def new_group(
 
 
 def _backends(backend: str) -> dict[str, str]:
-    if backend == machine.settings.backend:
-        return {machine.settings.name: backend}
+    if backend == identity.backend:
+        return {identity.name: backend}
     config = c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map()
     return {kind: str(name) for kind, name in config.items() if (kind, name) != ("cuda", "gloo")}
-
-
-def _begin_world(rank: Rank, size: int) -> None:
-    place, rank.address = rank.address or size, None
-    rank.generation = place, rank.inits[place]
-    rank.inits[place] += 1
 
 
 def _call_text(ranks: Sequence[int], backend: str) -> str:
@@ -170,19 +184,20 @@ class _Calls(NamedTuple):
     """Each rank's part in one call of `new_group`."""
 
     first: tuple[list[int], str]
-    parts: dict[int, tuple[tuple[list[int], str], Any]]
+    parts: dict[int, tuple[tuple[list[int], str], Site]]
 
 
 def _compare_in_process(rank: Rank, name: str, ranks: list[int], backend: str) -> None:
-    key, own = (rank.generation, "new_group", name), (ranks, backend)
-    calls: _Calls = rank.job.shared.setdefault(key, _Calls(own, {}))
+    key, own = (rank.context.parts[_Joined].world, name), (ranks, backend)
+    unmatched = rank.job.parts[_Groups].new_group_calls
+    calls = unmatched.setdefault(key, _Calls(own, {}))
     agrees = own == calls.first
     calls.parts[dist.get_rank()] = calls.first if agrees else own, user_site()
     if agrees:
         if len(calls.parts) == dist.get_world_size() and all(
             part is calls.first for part, _ in calls.parts.values()
         ):
-            del rank.job.shared[key]
+            del unmatched[key]
         return
     wait_briefly(Pending(), 0)  # so that the message has the line of every rank that can get here
     lines = {

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.activity import RECORD
+from fakeaccel._identity import identity
 from fakeaccel._machine.regions import region_of
-from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.state import channels, local
 from fakeaccel._machine.streams import Mark
+from fakeaccel._registry import Changes, patch
 
 
 def _device_tensors(value: object) -> Iterator[torch.Tensor]:
@@ -21,7 +22,7 @@ def _device_tensors(value: object) -> Iterator[torch.Tensor]:
         yield from _device_tensors(_result(value))
     elif type(value) in (torch.Tensor, torch.nn.Parameter):
         tensor: Any = value
-        if tensor.device.type == machine.settings.name and tensor.layout is torch.strided:
+        if identity.is_ours(tensor.device) and tensor.layout is torch.strided:
             yield tensor
 
 
@@ -38,7 +39,17 @@ def stamp(value: object, mark: Mark) -> None:
     The note is on their storage, because C++ hands one future out under many Python objects.
     """
     for tensor in _device_tensors(value):
-        tensor.untyped_storage().ready_after = mark  # type: ignore[attr-defined]
+        future_marks.apply(tensor.untyped_storage(), mark)
+
+
+@patch(
+    "torch.storage",
+    "A future of a Python device holds no events, so its tensors must carry the order of their streams.",
+    when="as a future completes",
+)
+def future_marks(module: Any, change: Changes, storage: torch.UntypedStorage, mark: Mark) -> None:
+    storage.ready_after = mark  # type: ignore[attr-defined]
+    change.claim(storage, "ready_after")
 
 
 def follow(value: object) -> Mark:
@@ -50,7 +61,7 @@ def follow(value: object) -> Mark:
             current.wait(mark)
             after |= current.mark()
             if (region := region_of(tensor)).allocation and region.allocation.stream is not current:
-                RECORD.end(RECORD.begin("record_stream", current, reads=[region]))
+                channels.record_stream(current, [region])
     return after
 
 

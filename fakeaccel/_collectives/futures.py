@@ -3,34 +3,71 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 
-from fakeaccel._collectives import world
 from fakeaccel._collectives.future_order import stamp
+from fakeaccel._collectives.pending_collectives import PendingCollective
 from fakeaccel._machine.regions import borrow
 from fakeaccel._machine.state import local
 from fakeaccel._machine.storages import allocate
+from fakeaccel._machine.streams import Mark, Timeline
+from fakeaccel._ranks.hooks import Hooks
 from fakeaccel._ranks.pending import LOCK, Pending
-from fakeaccel._ranks.ranks import Patience, Rank, here
+from fakeaccel._ranks.scheduler import Rank, WaitMode, here
 from fakeaccel._ranks.waiting import idle, wait_briefly, wait_outside
-
-if TYPE_CHECKING:
-    from fakeaccel._collectives.work import Work
 
 _GRACE = 1.0  # seconds that another process gets to arrive before the future is left pending
 
 
-def future_of(work: Work, from_cpp: bool) -> Any:
+class Source(Protocol):
+    """What a future needs of its `Work`."""
+
+    collectives: Sequence[PendingCollective]
+    tensors: Sequence[torch.Tensor]
+    stream: Timeline | None
+    coalesced: bool
+
+    @property
+    def mark(self) -> Mark: ...
+    def wait(self) -> bool: ...
+    def result(self) -> list[torch.Tensor]: ...
+
+
+class CompressingReducers(weakref.WeakSet[object]):
+    """A process's DDP reducers that have torch's C++ hook for half precision."""
+
+
+class _Completion(Pending):
+    """The end of a future's own thread, which waits in the call itself."""
+
+    __slots__ = ()
+    is_proxy = True
+
+
+class _Completions(list[_Completion]):
+    """Those of one rank's futures that are pending, or have failed unnoticed."""
+
+
+def future_of(work: Source) -> Any:
     """The future of a call. It is complete, unless the other ranks need this one to go on first."""
     in_backward = torch._C._current_graph_task_id() != -1
-    # C++ waits for a future where the baton cannot be passed, so it may get a pending one only if
-    # the engine will call back first. Its hook for half precision takes only a typed one.
-    must_finish = torch._C._current_autograd_node() is None if in_backward else from_cpp
-    must_finish |= from_cpp and any(tensor.dtype is torch.float16 for tensor in work.tensors)
-    if must_finish or all(wait_briefly(flight.call, _GRACE) for flight in work.flights):
-        if from_cpp or in_backward:
+    # DDP's reducer waits for a future in C++, where no other rank can run. So it may get a pending
+    # one only if the engine will call back first, which in the engine's last callbacks it will not.
+    too_late = in_backward and torch._C._current_autograd_node() is None
+    # Its hook for half precision takes only a typed future, and Python can make no pending one of those.
+    must_be_typed = bool(local.context.parts.get(CompressingReducers)) and any(
+        tensor.dtype is torch.float16 for tensor in work.tensors
+    )
+    if (
+        too_late
+        or must_be_typed
+        or all(wait_briefly(collective.call, _GRACE) for collective in work.collectives)
+    ):
+        if in_backward or must_be_typed:
             work.wait()
         value = _value(work)
         return torch._C.fork(lambda: value) if value and _is_flat(value) else _completed(value)
@@ -52,11 +89,11 @@ def _completed(value: object) -> Any:
     return future
 
 
-def _value(work: Work) -> list[Any]:
+def _value(work: Source) -> list[Any]:
     tensors: list[Any] = work.result()
     if work.stream is None:
         return tensors
-    if work.flights and work.flights[0].call.op == "all_gather" and not work.coalesced:
+    if work.collectives and work.collectives[0].call.op == "all_gather" and not work.coalesced:
         tensors = [_stacked(tensors)]  # as NCCL's is, on which torch's quantization hooks rely
     stamp(tensors, work.mark)
     return tensors
@@ -71,16 +108,14 @@ def _stacked(tensors: list[torch.Tensor]) -> Any:
     return stacked
 
 
-def _complete_later(work: Work, future: Any) -> Pending:
+def _complete_later(work: Source, future: Any) -> Pending:
     """Have another thread of this rank wait for the call, and run the future's callbacks."""
-    completion, streams, index = Pending(), dict(local.streams), local.index
+    completion, streams, index = _Completion(), dict(local.streams), local.index
     task = here.task
 
     def complete() -> None:
         local.streams.update(streams)
         local.index = index
-        if task:
-            world.adopt_groups(task.rank)
         failure = None
         try:
             work.wait()
@@ -89,14 +124,13 @@ def _complete_later(work: Work, future: Any) -> Pending:
         except Exception as error:
             future.set_exception(failure := error)
         finally:
-            if task:
-                world.forget_groups(task.rank)
             with LOCK:
                 completion.finish(failure)
 
     if task:
-        task.rank.completions.append(completion)
-        task.rank.job.add_task(task.rank, complete, f"future of rank {task.rank.number}")
+        _completions(task.rank).append(completion)
+        in_rank = task.rank.job.parts[Hooks].thread(task.rank)(complete)
+        task.rank.job.add_task(task.rank, in_rank, f"future of rank {task.rank.number}")
     else:
         threading.Thread(target=complete, name="future", daemon=True).start()
     return completion
@@ -104,7 +138,7 @@ def _complete_later(work: Work, future: Any) -> Pending:
 
 def _join(completion: Pending) -> None:
     if task := here.task:
-        task.rank.job.block(task, completion, Patience.ENDLESS)
+        task.rank.job.block(task, completion, WaitMode.FOREVER)
         return _sweep(task.rank)
     wait_outside(completion, threading.TIMEOUT_MAX)
     if completion.error is not None:
@@ -112,34 +146,38 @@ def _join(completion: Pending) -> None:
     return None
 
 
+def _completions(rank: Rank) -> _Completions:
+    return rank.context.parts[_Completions]
+
+
 def _sweep(rank: Rank) -> None:
     """Forget finished futures. Raise a failure, which a callback that ignores its value would swallow."""
-    for completion in [each for each in rank.completions if each.done]:
-        rank.completions.remove(completion)
+    for completion in [each for each in _completions(rank) if each.done]:
+        _completions(rank).remove(completion)
         if completion.error is not None:
             raise completion.error
 
 
 def await_all(rank: Rank) -> None:
-    while rank.completions:
-        _join(rank.completions[0])
+    while _completions(rank):
+        _join(_completions(rank)[0])
 
 
 def await_done(future: Any) -> None:
-    """In an in-process rank, pass the baton until a future is complete."""
+    """In an in-process rank, let the others run until a future is complete."""
     if (task := here.task) is None or not task.takes_turns:
         return
     _sweep(task.rank)
     while not future.done():
-        if task.rank.completions:
-            task.rank.job.block(task, _first_of(task.rank.completions), Patience.ENDLESS)
+        if _completions(task.rank):
+            task.rank.job.block(task, _first_of(_completions(task.rank)), WaitMode.FOREVER)
         else:
             idle(task, lambda seconds: future.done() or wait_outside(Pending(), seconds), None, "a future")
         _sweep(task.rank)
 
 
-def _first_of(completions: list[Pending]) -> Pending:
-    first = Pending()
+def _first_of(completions: _Completions) -> Pending:
+    first = _Completion()
     for completion in completions:
         completion.wakers.append(first.finish)
     return first

@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import datetime
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,28 +15,29 @@ from torch._C import _distributed_c10d as _c10d
 from torch._C._distributed_c10d import Store
 
 from fakeaccel._bridge.sites import describe, user_site
-from fakeaccel._collectives import buffers, kernels, rules
-from fakeaccel._collectives import pending_collectives as flight
-from fakeaccel._collectives.calls import Call, Spec, Summary
-from fakeaccel._collectives.matching import Hub
+from fakeaccel._collectives import buffers, kernels, pending_collectives, rules
+from fakeaccel._collectives.calls import Call, Spec
+from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.operands import OPS, Operands, spec_of
-from fakeaccel._collectives.pending_collectives import Flight
+from fakeaccel._collectives.pending_collectives import PendingCollective
 from fakeaccel._collectives.work import Work
 from fakeaccel._errors import UnsupportedError, UsageError
-from fakeaccel._machine.activity import COLLECTIVE
+from fakeaccel._identity import identity
+from fakeaccel._machine.activity import CollectiveCall
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import borrow, region_of, with_bits_of
-from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.state import channels, local
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU
-from fakeaccel._ranks.ranks import Rank, Unwind, current_rank, here
+from fakeaccel._ranks.scheduler import Rank, Unwind, current_rank, here
+from fakeaccel._registry import Changes, patch
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
 class _BareBackend(_c10d.Backend):
     def getBackendName(self) -> str:
-        return machine.settings.backend
+        return identity.backend
 
 
 def _stub(rank: int, size: int) -> Any:
@@ -56,22 +58,30 @@ class Group(kernels.DispatchedGroup):
     options = None
 
     def __init__(
-        self, hub: Hub, rank: int, backends: dict[str, str], store: Store, timeout: datetime.timedelta
+        self,
+        matcher: CallMatcher,
+        rank: int,
+        backends: dict[str, str],
+        store: Store,
+        timeout: datetime.timedelta,
+        split: Callable[..., Group | None],
     ) -> None:
-        super().__init__(rank, len(hub.ranks))  # type: ignore[call-arg]
-        kernels.register()
-        self.hub = hub
+        super().__init__(rank, len(matcher.ranks))  # type: ignore[call-arg]
+        if not kernels.collective_kernels.has_run:
+            kernels.collective_kernels.apply()
+        self.matcher = matcher
         self.backends = backends  # their names, by device type
         self._rank = rank
-        self._owner = current_rank()
+        self.owner = current_rank()
         self._store = store
+        self._split = split
         self._seconds = timeout.total_seconds()
         self._counts: collections.Counter[object] = collections.Counter()
         self._streams: dict[tuple[int, object], Timeline] = {}
         self._coalesced: list[Work] | None = None
         self._batched = False  # whether it has had a batch of transfers
         self._closed = False
-        self._stub = _stub(rank, len(hub.ranks))
+        self._stub = _stub(rank, len(matcher.ranks))
         for device_type in backends:
             self._register_backend(torch.device(device_type), _CUSTOM, self._stub)
         self._set_default_backend(_CUSTOM)
@@ -79,32 +89,33 @@ class Group(kernels.DispatchedGroup):
     def submit(self, name: str, arguments: dict[str, Any], reduction: str | None, factor: Any) -> Work:
         if task := here.task:
             task.rank.job.check(task)
-            if self._owner and self._owner is not task.rank:
+            if self.owner and self.owner is not task.rank:
                 # torch logs an exception with the group's rank, and would raise that it knows no such group.
-                task.rank.job.fail(_borrowed(self._owner, task.rank), task.rank)
+                message = explain_sharing(self.owner, task.rank, f"\n  at {describe(user_site())}")
+                task.rank.job.fail(UsageError(message), task.rank)
                 raise Unwind
         try:
             if self._closed:
-                raise dist.DistBackendError(f"{self.hub.label} has been destroyed or aborted")
-            operands = OPS[name](rank=self._rank, size=len(self.hub.ranks), **arguments)
-            rules.check_ranks(self, operands)
+                raise dist.DistBackendError(f"{self.matcher.label} has been destroyed or aborted")
+            operands = OPS[name](rank=self._rank, size=len(self.matcher.ranks), **arguments)
+            rules.check_ranks(operands, self.matcher.label, len(self.matcher.ranks))
             if "barrier" in name:
                 device = self._barrier_device(arguments["tensor"].device)
             else:
-                device = rules.device_of(self, operands)
-                rules.check_overlap(operands, self._rank, len(self.hub.ranks))
+                device = rules.device_of(operands, self.matcher.label, self.backends, self.bound_device_id)
+                rules.check_overlap(operands, self._rank, len(self.matcher.ranks))
             if reduction:
                 rules.check_reduction(reduction, operands.inputs)
         except (ValueError, TypeError, RuntimeError) as error:
-            rank = self.hub.ranks[self._rank]
-            error.args = (f"{error}.\n  on rank {rank}, in {self.hub.label}, at {describe(user_site())}",)
+            rank = self.matcher.ranks[self._rank]
+            error.args = (f"{error}.\n  on rank {rank}, in {self.matcher.label}, at {describe(user_site())}",)
             raise
-        if not self._counts and self in (tables := dist.distributed_c10d._world.pg_group_ranks):
-            tables[self] = self.hub.positions  # or else n ranks would hold n equal tables of n entries
+        if not self._counts:
+            shared_rank_tables.apply(self)
         blocking = not arguments.get("async_op", name != "monitored_barrier_") and self._coalesced is None
         work = self._post(operands, device, blocking, reduction, factor)
         if task and not blocking:
-            task.rank.note_work(work)
+            task.rank.context.parts[Works].add(work)
         if self._coalesced is not None:
             self._coalesced.append(work)
             return Work((), work.tensors, work.stream)
@@ -112,19 +123,19 @@ class Group(kernels.DispatchedGroup):
             task.rank.job.shuffle(task)
         if blocking:
             milliseconds = arguments.get("timeout", -1) if "barrier" in name else -1
-            for each in work.flights:
-                each.land(milliseconds / 1000 if milliseconds > 0 else None)
+            for each in work.collectives:
+                each.wait(milliseconds / 1000 if milliseconds > 0 else None)
         return work
 
     def _barrier_device(self, asked: torch.device) -> torch.device:
         if asked.type in self.backends:
             return asked
-        return CPU if "cpu" in self.backends else torch.device(machine.settings.name, local.index)
+        return CPU if "cpu" in self.backends else torch.device(identity.name, local.index)
 
     def _post(
         self, operands: Operands, device: torch.device, blocking: bool, reduction: str | None, factor: Any
     ) -> Work:
-        call = Call(operands.op, self.hub, self._rank)
+        call = Call(operands.op, self.matcher, self._rank)
         call.root, call.peer, call.tag, call.reduction = operands.root, operands.peer, operands.tag, reduction
         call.on_host = on_host = device.type == "cpu"
         # Collectives and batches of transfers follow the group's earlier ones.
@@ -141,12 +152,14 @@ class Group(kernels.DispatchedGroup):
             reads, writes = list(map(region_of, inputs)), list(map(region_of, outputs))
             inputs, outputs = _hosts(inputs, reads), _hosts(outputs, writes)
             stream = self._stream_for(call, device.index, blocking, queued)
-            summary = Summary(self.hub.label, call.number, sum(host.nbytes for host in inputs or outputs))
-            activity = COLLECTIVE.begin(call.op, stream, reads, writes, summary)
+            summary = CollectiveCall(
+                self.matcher.label, call.number, sum(host.nbytes for host in inputs or outputs)
+            )
+            activity = channels.collective.begin(call.op, stream, reads, writes, detail=summary)
             call.site = activity.site
             if reads or writes:
-                call.device = self.hub.node or local.context.node, str(device)
-        flight.make_way([*inputs, *outputs])
+                call.device = self.matcher.node or local.context.node, str(device)
+        pending_collectives.wait_for_writers([*inputs, *outputs])
 
         if operands.raw and not on_host:
             inputs, outputs = list(map(_in_memory_order, inputs)), list(map(_in_memory_order, outputs))
@@ -158,14 +171,14 @@ class Group(kernels.DispatchedGroup):
             call.specs, call.receives = operands.splits
             call.inputs = _cut(call.inputs[0], call.specs) if operands.raw else call.inputs
 
-        posted = Flight(call, self._seconds, activity, (reads, writes))
+        posted = PendingCollective(call, self.matcher, self._seconds, activity, (reads, writes))
         posted.queued = queued
         self._batched |= queued and call.is_transfer
-        ahead = flight.queued_writers(self.hub) if queued and self._batched else []
+        ahead = pending_collectives.queued_writers(self.matcher) if queued and self._batched else []
         self._counts[counter] = call.number
-        self.hub.post(call)
+        self.matcher.post(call)
         if not blocking:
-            posted.detach()
+            posted.run_async()
         return Work([posted, *ahead], operands.outputs or operands.inputs, stream)
 
     def _stream_for(self, call: Call, index: int, blocking: bool, queued: bool) -> Timeline:
@@ -185,7 +198,7 @@ class Group(kernels.DispatchedGroup):
 
     def _own_stream(self, index: int, lane: object = None) -> Timeline:
         if (index, lane) not in self._streams:
-            label = f"the {machine.settings.backend} stream"
+            label = f"the {identity.backend} stream"
             self._streams[index, lane] = local.context.new_stream(index, label=label)
         return self._streams[index, lane]
 
@@ -200,7 +213,7 @@ class Group(kernels.DispatchedGroup):
         if task := here.task:
             task.rank.job.shuffle(task)
         whole = Work(
-            list(dict.fromkeys(each for work in works for each in work.flights)),
+            list(dict.fromkeys(each for work in works for each in work.collectives)),
             [tensor for work in works for tensor in work.tensors],
             next((work.stream for work in works if work.stream), None),
         )
@@ -208,33 +221,31 @@ class Group(kernels.DispatchedGroup):
         return whole
 
     def split_group(self, ranks: Sequence[int], **options: Any) -> Any:  # type: ignore[override]
-        from fakeaccel._collectives.creation import split
-
-        return split(self, ranks, **options)
+        return self._split(self, ranks, **options)
 
     def shutdown(self) -> None:
         try:
             if sys.exc_info()[1] is None:  # or else a hang here would hide the error that is on its way
-                flight.drain(self.hub)
+                pending_collectives.drain(self.matcher)
         finally:
             self.abort()
 
     def abort(self) -> None:
         self._closed = True
-        flight.forget(self.hub)
-        self.hub.close()
+        pending_collectives.forget(self.matcher)
+        self.matcher.close()
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._seconds = timeout.total_seconds()
 
     def name(self) -> str:
-        return self.backends.get(machine.settings.name, "gloo")
+        return self.backends.get(identity.name, "gloo")
 
     _get_backend_name = name
 
     def getBackendName(self) -> str:
         # C++ casts the backend of any group that it hears called "gloo" to gloo's own class.
-        return self.backends.get(machine.settings.name, "in-process gloo")
+        return self.backends.get(identity.name, "in-process gloo")
 
     def get_group_store(self) -> Store:
         return self._store
@@ -265,12 +276,28 @@ class Group(kernels.DispatchedGroup):
         raise UnsupportedError(f"{self.name()} cannot merge groups: make one with new_group")
 
 
-def _borrowed(owner: Rank, user: Rank) -> UsageError:
+class Works(weakref.WeakSet[Work]):
+    """Those of one rank's asynchronous calls."""
+
+
+@patch(
+    "torch.distributed.distributed_c10d",
+    "Each of n ranks would hold an equal table of n entries.",
+    when="at a group's first call",
+)
+def shared_rank_tables(module: Any, change: Changes, group: Group) -> None:
+    if group in (tables := module._world.pg_group_ranks):
+        tables[group] = group.matcher.positions
+        change.claim(module, "_pg_group_ranks")
+
+
+def explain_sharing(owner: Rank, user: Rank, where: str = "") -> str:
+    """Why a rank has another's group, and what to do about it."""
     maker = f"rank {owner.number}" if owner.job is user.job else "a rank of an earlier spawn"
-    return UsageError(
-        f"rank {user.number} uses a group object that {maker} made.\n  at {describe(user_site())}\n"
-        "In-process ranks share the globals of imported modules: keep each rank's groups elsewhere, "
-        "or run real processes."
+    return (
+        f"rank {user.number} uses a group object that {maker} made.{where}\n"
+        "In-process ranks share the globals of imported modules: give each rank its own with "
+        "fakeaccel.rank_local('module:attribute'), or run real processes."
     )
 
 

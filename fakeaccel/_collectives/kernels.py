@@ -15,10 +15,11 @@ from torch._C._distributed_c10d import (
 )
 from torch.distributed import ProcessGroup, ReduceOp
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._collectives.operands import OPS
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._ops import library
-from fakeaccel._ops.library import hide_from_dynamo
+from fakeaccel._registry import Changes, patch
 
 # This key is below modes and tensor subclasses, and above every device: one kernel serves them all.
 _KEY = torch._C.DispatchKey.BackendSelect
@@ -157,9 +158,14 @@ def _kernel(name: str, op: Any) -> Callable[..., Any]:
     return hide_from_dynamo(kernel)
 
 
-@functools.cache
-def register() -> None:
-    """Register the kernels. It waits for the first group, because they also pass on other backends' calls."""
+@patch(
+    "torch.distributed",
+    "The collectives' own kernels would call the C++ backend behind a group, which a Python one lacks.",
+    when="with the first group",
+)
+def collective_kernels(module: Any, change: Changes) -> None:
+    """It waits for the first group, because these kernels also pass on other backends' calls."""
+    change.note(f"the kernels of the c10d ops at {_KEY.name}")
     for name in OPS:
         if torch._C._dispatch_has_kernel(f"c10d::{name}"):
             kernel = _kernel(name, getattr(torch.ops.c10d, name).default)

@@ -15,7 +15,7 @@ from fakeaccel._machine.state import machine
 from fakeaccel._ranks.pending import LOCK
 
 
-class Hub:
+class CallMatcher:
     """The unmatched calls of one group. In-process ranks share one, and real processes each mirror it."""
 
     is_remote = False
@@ -26,7 +26,7 @@ class Hub:
         self.ranks = ranks  # global ones, in the group's order
         self.positions = {rank: position for position, rank in enumerate(ranks)}
         self.members: dict[int, int] = {}  # the in-process rank at each position, once it has joined
-        self.meetings: dict[tuple[bool, int], dict[int, Call]] = {}
+        self.incomplete_collectives: dict[tuple[bool, int], dict[int, Call]] = {}
         # Sends, and receives, that wait for their other half, by the receiving rank.
         self.transfers: dict[tuple[str, int], list[Call]] = collections.defaultdict(list)
 
@@ -35,12 +35,12 @@ class Hub:
             if call.is_transfer:
                 return self._post_transfer(call)
             key = call.on_host, call.number
-            meeting = self.meetings.setdefault(key, {})
-            meeting[call.rank] = call
-            if len(meeting) == len(self.ranks):
-                calls = [meeting[rank] for rank in range(len(meeting))]
-                self._hold(calls)
-                del self.meetings[key]
+            arrived = self.incomplete_collectives.setdefault(key, {})
+            arrived[call.rank] = call
+            if len(arrived) == len(self.ranks):
+                calls = [arrived[rank] for rank in range(len(arrived))]
+                self._run_collective(calls)
+                del self.incomplete_collectives[key]
         return None
 
     def matched(self, send: Call, receive: Call) -> None:
@@ -59,19 +59,19 @@ class Hub:
         if call.is_transfer:
             others = [rank for rank in self.ranks if rank != self.ranks[call.rank]]
             return others if call.peer is None else [self.ranks[call.peer]]
-        meeting = self.meetings.get((call.on_host, call.number), {})
-        return [rank for position, rank in enumerate(self.ranks) if position not in meeting]
+        arrived = self.incomplete_collectives.get((call.on_host, call.number), {})
+        return [rank for position, rank in enumerate(self.ranks) if position not in arrived]
 
     def disagreement(self, call: Call) -> str | None:
-        meeting = None if call.is_transfer else self.meetings.get((call.on_host, call.number))
-        return agreement.collective_mismatch([meeting[rank] for rank in sorted(meeting)]) if meeting else None
+        arrived = None if call.is_transfer else self.incomplete_collectives.get((call.on_host, call.number))
+        return agreement.collective_mismatch([arrived[rank] for rank in sorted(arrived)]) if arrived else None
 
     def withdraw(self, call: Call) -> None:
         """Take back a transfer. A collective stays, so that a rank that comes late still gets through."""
         if call.is_transfer and call in (queue := self._queue(call.op, call)):
             queue.remove(call)
 
-    def _hold(self, calls: Sequence[Call]) -> None:
+    def _run_collective(self, calls: Sequence[Call]) -> None:
         error = _refusal(agreement.collective_mismatch(calls), calls)
         compute = None if error else COLLECTIVES.get(calls[0].op)
         results = compute(calls) if compute else None

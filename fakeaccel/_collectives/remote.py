@@ -1,4 +1,4 @@
-"""Groups across real processes. Each mirrors the others' calls into a hub of its own, over gloo."""
+"""Groups across real processes. Each mirrors the others' calls into a matcher of its own, over gloo."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._collectives.calls import Call
-from fakeaccel._collectives.matching import Hub
+from fakeaccel._collectives.matching import CallMatcher
+from fakeaccel._collectives.wording import new_group_mismatch
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError
 from fakeaccel._ranks.pending import LOCK
-from fakeaccel._ranks.waiting import wait_outside
-from fakeaccel._ranks.wording import name_ranks, new_group_mismatch, table
+from fakeaccel._ranks.waiting import wait_for_event, wait_outside
+from fakeaccel._ranks.wording import name_ranks, table
 
 _FOREVER = datetime.timedelta(days=3650)
 _LOOK_SECONDS = 0.25
@@ -37,7 +38,7 @@ _CLOSE_SECONDS = 5.0
 _last_store: list[Store] = []
 
 
-class RemoteHub(Hub):
+class RemoteMatcher(CallMatcher):
     is_remote = True
 
     def __init__(self, label: str, ranks: Sequence[int], position: int, gloo: Any) -> None:
@@ -83,7 +84,9 @@ class RemoteHub(Hub):
     def _hang(self, call: Call, absent: Sequence[int], seconds: float) -> Exception:
         if mismatch := call.disagreement():
             return CollectiveMismatchError(mismatch)
-        arrived = [call] if call.is_transfer else self.meetings[call.on_host, call.number].values()
+        arrived = (
+            [call] if call.is_transfer else self.incomplete_collectives[call.on_host, call.number].values()
+        )
         rows = {
             self.ranks[each.rank]: f"{{waits|wait}} in {each.describe()}, at {each.line}" for each in arrived
         }
@@ -110,7 +113,7 @@ class RemoteHub(Hub):
     def _flush(self, seconds: float) -> None:
         if self._writer.is_alive():
             self._outbox.put(sent := threading.Event())
-            sent.wait(seconds)
+            wait_for_event(sent, seconds)
 
     def _write(self) -> None:
         while (item := self._outbox.get()) is not None:
@@ -144,7 +147,7 @@ class RemoteHub(Hub):
 
 def connect(
     label: str, ranks: Sequence[int], position: int, store: Store, timeout: datetime.timedelta
-) -> RemoteHub:
+) -> RemoteMatcher:
     """Wait for the group's other ranks, and connect to them."""
     if isinstance(ranks, range):
         _last_store[:] = [store]
@@ -160,7 +163,7 @@ def connect(
             )
         time.sleep(pause := min(2 * pause, 0.05))
     gloo = dist.ProcessGroupGloo(store, position, len(ranks), timeout)
-    return RemoteHub(label, ranks, position, gloo)
+    return RemoteMatcher(label, ranks, position, gloo)
 
 
 def compare_new_group(store: Store, name: str, text: str) -> None:

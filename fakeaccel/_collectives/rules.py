@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -12,10 +11,8 @@ from torch.distributed import DistBackendError
 from fakeaccel._collectives import buffers
 from fakeaccel._collectives.operands import Operands
 from fakeaccel._errors import DeviceMismatchError, UnsupportedError
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
-
-if TYPE_CHECKING:
-    from fakeaccel._collectives.group import Group
 
 _BITWISE = ("BAND", "BOR", "BXOR")
 _FOR_COMPLEX = ("SUM", "AVG", "PREMUL_SUM")
@@ -23,7 +20,9 @@ _MOVE_PARTS = ("all_to_all", "all_to_all_single", "all_gather_into_tensor", "red
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
-def device_of(group: Group, operands: Operands) -> torch.device:
+def device_of(
+    operands: Operands, label: str, backends: Collection[str], bound: torch.device | None
+) -> torch.device:
     """The one device that a call's tensors are on, once they have passed every check."""
     if not (tensors := [*operands.inputs, *operands.outputs]):
         raise ValueError("Tensor list must be nonempty")
@@ -33,22 +32,22 @@ def device_of(group: Group, operands: Operands) -> torch.device:
             raise DeviceMismatchError(
                 f"Expected all tensors to be on the same device, but found {device} and {tensor.device}"
             )
-    if device.type not in group.backends:
+    if device.type not in backends:
         raise DeviceMismatchError(
-            f"No backend type associated with device type {device.type}: {group.hub.label} takes only "
-            f"{' and '.join(group.backends)} tensors. Move the tensor, or make the group with "
-            f"'cpu:gloo,{machine.settings.name}:{machine.settings.backend}'"
+            f"No backend type associated with device type {device.type}: {label} takes only "
+            f"{' and '.join(backends)} tensors. Move the tensor, or make the group with "
+            f"'cpu:gloo,{identity.name}:{identity.backend}'"
         )
-    if (bound := group.bound_device_id) and device.type == bound.type and device != bound:
+    if bound and device.type == bound.type and device != bound:
         raise DistBackendError(f"Tensor found on device {device} but backend constrained to {bound}")
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             if tensor.is_cpu:
-                raise UnsupportedError(f"the CPU side of {group.hub.label} takes only dense tensors")
+                raise UnsupportedError(f"the CPU side of {label} takes only dense tensors")
             raise ValueError(f"Tensors must be {device.type.upper()} and dense")
         if tensor.dtype in machine.profile.missing_collective_dtypes and not tensor.is_cpu:
             raise UnsupportedError(
-                f"Input tensor data type is not supported for {machine.settings.backend} process group: "
+                f"Input tensor data type is not supported for {identity.backend} process group: "
                 f"the {machine.profile.name} profile cannot send {tensor.dtype}. Convert it to another dtype"
             )
         if not tensor.is_contiguous():
@@ -94,20 +93,17 @@ def check_overlap(operands: Operands, rank: int, size: int) -> None:
         )
 
 
-def check_ranks(group: Group, operands: Operands) -> None:
+def check_ranks(operands: Operands, label: str, size: int) -> None:
     for name, rank in (("root", operands.root), ("peer", operands.peer)):
-        if rank is not None and not 0 <= rank < len(group.hub.ranks):
-            raise ValueError(
-                f"invalid {name} rank {rank}: {group.hub.label} has {len(group.hub.ranks)} ranks"
-            )
+        if rank is not None and not 0 <= rank < size:
+            raise ValueError(f"invalid {name} rank {rank}: {label} has {size} ranks")
 
 
 def check_reduction(reduction: str, tensors: Sequence[torch.Tensor]) -> None:
     profile = machine.profile
     if reduction in profile.missing_reductions and not tensors[0].is_cpu:
         raise UnsupportedError(
-            f"Cannot use ReduceOp.{reduction} with {machine.settings.backend}: "
-            f"the {profile.name} profile lacks it"
+            f"Cannot use ReduceOp.{reduction} with {identity.backend}: the {profile.name} profile lacks it"
         )
     for dtype in {tensor.dtype for tensor in tensors}:
         inexact = dtype.is_floating_point or dtype.is_complex

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,26 +10,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._collectives import futures
-from fakeaccel._collectives.pending_collectives import Flight
-from fakeaccel._machine.activity import POLL, synchronize
-from fakeaccel._machine.state import local
+from fakeaccel._collectives.pending_collectives import PendingCollective
+from fakeaccel._machine.state import channels, local
 from fakeaccel._machine.streams import Mark, Timeline, joined
-from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._ranks.ranks import here
+from fakeaccel._ranks.scheduler import here
 from fakeaccel._ranks.waiting import wait_briefly
 
 _POLL_SECONDS = 3.0  # for which a rank may poll a call that nobody else can bring nearer its end
 
 
 class Work(dist.Work):
-    """The handle of one call, or of several that were coalesced. Its last flights may be earlier calls."""
+    """The handle of one call, or of several that were coalesced, and of earlier calls that it covers."""
 
     def __init__(
-        self, flights: Sequence[Flight], tensors: Sequence[torch.Tensor], stream: Timeline | None
+        self,
+        collectives: Sequence[PendingCollective],
+        tensors: Sequence[torch.Tensor],
+        stream: Timeline | None,
     ) -> None:
         super().__init__()
-        self.flights = flights
+        self.collectives = collectives
         self.tensors = tensors
         self.stream = stream  # None for tensors of the host
         self.coalesced = False
@@ -39,28 +40,31 @@ class Work(dist.Work):
 
     @property
     def mark(self) -> Mark:
-        return joined(flight.mark for flight in self.flights)
+        return joined(collective.mark for collective in self.collectives)
 
     @hide_from_dynamo
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Make the current stream wait for the call. With a timeout, or for a barrier, the host waits too."""
         seconds = timeout.total_seconds() if timeout else None
-        for flight in self.flights:
-            flight.land(seconds)
-        if self.stream is not None and self.flights:
+        for collective in self.collectives:
+            collective.wait(seconds)
+        if self.stream is not None and self.collectives:
             current = local.streams[self.stream.index]
             current.wait(self.mark)
-            if seconds or self.flights[0].call.op == "barrier":
-                synchronize(self.flights[0].call.op, current)
+            if seconds or self.collectives[0].call.op == "barrier":
+                channels.synchronize(self.collectives[0].call.op, current)
         return True
 
     def is_completed(self) -> bool:
-        if not all(wait_briefly(flight.call, 0) for flight in self.flights) and not self._is_hopeless():
+        if (
+            not all(wait_briefly(collective.call, 0) for collective in self.collectives)
+            and not self._is_hopeless()
+        ):
             return False
-        for flight in self.flights:
-            flight.land()
+        for collective in self.collectives:
+            collective.wait()
         if self.stream is not None:
-            synchronize("is_completed", local.streams[self.stream.index], self.mark, POLL)
+            channels.synchronize("is_completed", local.streams[self.stream.index], self.mark, polling=True)
         return True
 
     def _is_hopeless(self) -> bool:
@@ -69,13 +73,13 @@ class Work(dist.Work):
         progress, now = task.rank.job.progress if task else 0, time.monotonic()
         if self._polled is None or self._polled[0] != progress:
             self._polled = progress, now
-        return now - self._polled[1] > (_POLL_SECONDS if task else self.flights[0].seconds)
+        return now - self._polled[1] > (_POLL_SECONDS if task else self.collectives[0].seconds)
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Any:
-        return next((flight.call.error for flight in self.flights if flight.call.error), None)
+        return next((collective.call.error for collective in self.collectives if collective.call.error), None)
 
     def synchronize(self) -> None:
         self.wait()
@@ -84,12 +88,12 @@ class Work(dist.Work):
         self.wait()
 
     def result(self) -> list[torch.Tensor]:
-        for flight in self.flights:
-            flight.land()
+        for collective in self.collectives:
+            collective.wait()
         return list(self.tensors)
 
     def source_rank(self) -> int:
-        if not self.flights or (call := self.flights[0].call).op != "recv" or call.peer is None:
+        if not self.collectives or (call := self.collectives[0].call).op != "recv" or call.peer is None:
             raise RuntimeError("only the Work of a finished recv has a source rank")
         return call.peer
 
@@ -98,6 +102,5 @@ class Work(dist.Work):
     @hide_from_dynamo
     def get_future(self) -> Any:
         if self._future is None:
-            # When C++ asks, the nearest Python code is some caller that never names this method.
-            self._future = futures.future_of(self, "get_future" not in sys._getframe(1).f_code.co_names)
+            self._future = futures.future_of(self)
         return self._future

@@ -12,12 +12,11 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from fakeaccel._errors import UsageError
-from fakeaccel._settings import VARIABLE, Settings, decode
+from fakeaccel._settings import SETTINGS, VARIABLE, Settings, decode
 
 if TYPE_CHECKING:
     from fakeaccel._profiles.profile import Profile
 
-_FIXED = ("name", "device_count", "backend")
 _lock = threading.RLock()
 
 
@@ -41,50 +40,47 @@ def install(
         profile: the hardware whose limits apply, by default "generic". A later call may change it.
         gaudi: whether to provide a stand-in for `habana_frameworks`. A later call may add it.
     """
+    install_with(name=name, device_count=device_count, backend=backend, profile=profile, gaudi=gaudi)
+
+
+def install_with(**given: Any) -> None:
+    """`install`, for any of the settings. One that is None keeps the value in force."""
     inherited = decode(os.environ.get(VARIABLE, "")) or Settings()
     importlib.import_module("torch")  # first, as it may call `install`, which needs our modules whole
-    from fakeaccel._install import requirements as _requirements
+    from fakeaccel._install import requirements
 
-    _requirements.check_torch()
-    from fakeaccel._install import configuration
-    from fakeaccel._install import registration as _registration
+    requirements.check_torch()
+    from fakeaccel._install import configuration, registration
     from fakeaccel._machine.state import machine
     from fakeaccel._profiles import profile as profiles
 
+    given = {key: value for key, value in given.items() if value is not None}
     with _lock:
-        current = machine.settings if machine.installed else inherited
-        given: dict[str, Any] = {
-            "name": name,
-            "device_count": device_count,
-            "backend": backend,
-            "gaudi": gaudi,
-        }
-        chosen = profiles.resolve(current.profile if profile is None else profile)
-        given["profile"] = None if profile is None else profiles.encode(chosen)
-        settings = dataclasses.replace(
-            current, **{key: value for key, value in given.items() if value is not None}
-        )
         first = not machine.installed
+        current = inherited if first else machine.settings
+        profile = profiles.resolve(given.get("profile", current.profile))
+        if "profile" in given:
+            given["profile"] = profiles.encode(profile)
+        settings = dataclasses.replace(current, **given)
         if not first:
             _check_agreement(current, settings)
         if settings.gaudi:
-            from fakeaccel._libraries import gaudi as _gaudi
+            from fakeaccel._libraries import gaudi
 
-            _gaudi.check(settings)
+            gaudi.check(settings)
         if first:
-            _registration.register(settings)
-        if first or profile is not None:
-            configuration.use_profile(chosen)
+            registration.register(settings)
         if settings.gaudi:
-            _gaudi.enable()
+            gaudi.enable()
         machine.settings = settings
-        os.environ[VARIABLE] = settings.encode()
+        configuration.use_installed(profile if first or "profile" in given else None)
 
 
 def _check_agreement(current: Settings, wanted: Settings) -> None:
-    for field in (*_FIXED, *(["gaudi"] if current.gaudi else [])):
-        if (old := getattr(current, field)) != (new := getattr(wanted, field)):
+    fixed = [each.name for each in SETTINGS if each.fixed] + ["gaudi"] * current.gaudi
+    for name in fixed:
+        if (old := getattr(current, name)) != (new := getattr(wanted, name)):
             raise UsageError(
-                f"the device is already installed with {field}={old!r}, by an earlier call or by the "
-                f"{VARIABLE} variable, and torch cannot undo that. Use a new process for {field}={new!r}"
+                f"the device is already installed with {name}={old!r}, by an earlier call or by the "
+                f"{VARIABLE} variable, and torch cannot undo that. Use a new process for {name}={new!r}"
             )

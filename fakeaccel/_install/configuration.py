@@ -9,22 +9,34 @@ from typing import Any
 
 from fakeaccel._checks import capabilities
 from fakeaccel._checks.blocks import Block
-from fakeaccel._checks.races import device_memory as race_check
-from fakeaccel._checks.races import reuse, transfers
+from fakeaccel._checks.races import device_memory, reuse, transfers
 from fakeaccel._machine.state import machine
 from fakeaccel._profiles import profile as profiles
 from fakeaccel._profiles.profile import Profile
-from fakeaccel._settings import VARIABLE
-
-# Ranks and threads leave their blocks in any order, so each block is a layer, not a value to put back.
-_installed: dict[str, Any] = {"profile": profiles.GENERIC}
-_layers: dict[object, dict[str, Any]] = {}
+from fakeaccel._registry import Changes, patch
+from fakeaccel._settings import VARIABLE, Settings
 
 
-def use_profile(profile: Profile) -> None:
-    """Make `profile` the one in force outside any `configure` block."""
-    _installed["profile"] = profile
+class _Layers:
+    """Ranks and threads leave their blocks in any order, so each is a layer, not a value to put back."""
+
+    def __init__(self) -> None:
+        self.installed_profile = profiles.GENERIC
+        self.blocks: dict[object, dict[str, Any]] = {}
+
+
+def use_installed(profile: Profile | None) -> None:
+    """Put the machine's settings in force outside any `configure` block, and `profile` if there is one."""
+    if profile is not None:
+        machine.parts[_Layers].installed_profile = profile
     _apply()
+    settings_variable.apply(machine.settings)
+
+
+@patch("os", "Child processes install the same device when they import torch.", when="at install")
+def settings_variable(module: Any, change: Changes, settings: Settings) -> None:
+    module.environ[VARIABLE] = settings.encode()
+    change.note(f"os.environ[{VARIABLE!r}]")
 
 
 def configure(
@@ -55,26 +67,32 @@ def configure(
 
 def _layered(layer: dict[str, Any]) -> Iterator[None]:
     machine.require_installed("configure()")
-    _layers[token := object()] = layer
+    blocks = machine.parts[_Layers].blocks
+    blocks[token := object()] = layer
     try:
         _export(_apply())
         yield
     finally:
-        del _layers[token]
+        del blocks[token]
         _export(_apply())
 
 
 def _apply() -> dict[str, Any]:
-    values: dict[str, Any] = {"races": machine.settings.races, "poison": machine.settings.poison}
-    for layer in [_installed, *_layers.values()]:
+    layers, settings = machine.parts[_Layers], machine.settings
+    values: dict[str, Any] = {
+        "profile": layers.installed_profile,
+        "races": settings.races,
+        "poison": settings.poison,
+    }
+    for layer in list(layers.blocks.values()):
         values |= layer
     profile = values["profile"]
     if "memory" in values:
         profile = dataclasses.replace(profile, memory=values["memory"])
 
-    machine.profile, machine.capacity, machine.poison = profile, profile.memory, values["poison"]
+    machine.profile, machine.memory.capacity, machine.poison = profile, profile.memory, values["poison"]
     capabilities.enforce(profile)
-    race_check.switch(values["races"])
+    device_memory.switch(values["races"])
     transfers.switch(values["races"])
     if not values["races"]:
         reuse.forget()
@@ -83,4 +101,4 @@ def _apply() -> dict[str, Any]:
 
 def _export(changes: dict[str, Any]) -> None:
     if VARIABLE in os.environ:  # whoever has removed it wants children without the device
-        os.environ[VARIABLE] = dataclasses.replace(machine.settings, **changes).encode()
+        settings_variable.apply(dataclasses.replace(machine.settings, **changes))

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import torch
-from torch.utils import backend_registration
 
-from fakeaccel import _checks, _collectives, _module, _ops, _patches
+from fakeaccel import _checks, _module, _ops
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._bridge.guard import Guard, guard, hooks
 from fakeaccel._errors import UnsupportedError, UsageError
+from fakeaccel._identity import identity
+from fakeaccel._install import patches  # noqa: F401
 from fakeaccel._install.requirements import NEWEST_TESTED, OLDEST
-from fakeaccel._machine import memory
+from fakeaccel._machine import lifetime
 from fakeaccel._machine.state import machine
-from fakeaccel._ops.library import hide_from_dynamo
+from fakeaccel._registry import Changes, import_hook, patch, registry
 from fakeaccel._settings import Settings, SettingsError
 
 _UNNAMED = "privateuseone"
@@ -27,28 +30,20 @@ _RESERVED = (
 
 def register(settings: Settings) -> None:
     _check_vacancy(settings)
-    _start_autograd()
     machine.settings = settings
+    identity.adopt(settings)
+    for step in (early_engine, device_backend, storage_methods, forks, import_hook):
+        step.apply()
     try:
-        backend_registration._setup_privateuseone_for_python_backend(
-            settings.name, _module.build(settings.name), hooks, guard
-        )
-        if not hasattr(torch.UntypedStorage, settings.name):  # torch has these built in for "hpu"
-            backend_registration._generate_storage_methods_for_privateuse1_backend(settings.name)
-        hide_from_dynamo(Guard.type_)
-        hide_from_dynamo(memory.release)
         _ops.register()
-        _collectives.register()
-        _checks.register()
     except (AttributeError, ImportError) as error:
         raise UnsupportedError(
             f"torch {torch.__version__} lacks something that fakeaccel relies on: {error}. "
             f"It is tested with torch {OLDEST} to {NEWEST_TESTED}"
         ) from error
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=machine.note_fork)
+    _checks.register()
     machine.installed = True
-    _patches.activate()
+    registry.activate()
 
 
 def _check_vacancy(settings: Settings) -> None:
@@ -70,7 +65,43 @@ def _check_vacancy(settings: Settings) -> None:
         raise SettingsError(f"the backend cannot be named {settings.backend!r}: torch already uses that name")
 
 
-def _start_autograd() -> None:
-    """Start the engine before it can see a device: with a thread for one, it will not run after a fork."""
+@patch(
+    "torch.autograd",
+    "An engine that starts after the device gets a thread for it, and then will not run after a fork.",
+    when="at install",
+)
+def early_engine(module: Any, change: Changes) -> None:
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableTorchDispatch():
         torch.ones((), device="cpu", requires_grad=True).clone().backward()
+    change.note("the autograd engine is started")
+
+
+@patch("torch.utils.backend_registration", "It makes PrivateUse1 this device.", when="at install")
+def device_backend(module: Any, change: Changes) -> None:
+    name = identity.name
+    module._setup_privateuseone_for_python_backend(name, _module.build(name, change), hooks, guard)
+    hide_from_dynamo(Guard.type_)
+    hide_from_dynamo(lifetime.release)
+    change.claim(module, "_privateuse1_backend_name")
+    change.claim(torch, name)
+    for cls in (torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence):
+        change.claim(cls, *(each for each in (name, f"is_{name}") if each in vars(cls)))
+    for enumeration in (torch._C._autograd.DeviceType, torch._C._profiler.ProfilerActivity):
+        change.claim(enumeration, name.upper(), "__repr__", "__str__", "name")
+    change.note("PrivateUse1's name, guard, hooks and kernels")
+    change.claim(torch.UntypedStorage(), "allocation")
+
+
+@patch("torch.utils.backend_registration", 'Storages have methods only for "hpu".', when="at install")
+def storage_methods(module: Any, change: Changes) -> None:
+    if not hasattr(torch.UntypedStorage, identity.name):
+        module._generate_storage_methods_for_privateuse1_backend(identity.name)
+        for cls in (torch.storage._StorageBase, torch.TypedStorage):
+            change.claim(cls, identity.name, f"is_{identity.name}")
+
+
+@patch("os", "A forked child cannot use a real device that its parent has used.", when="at install")
+def forks(module: Any, change: Changes) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=machine.note_fork)
+        change.note("a hook that runs in forked children")

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd import profiler
 
 from fakeaccel._bridge.profiling import unrecorded
-from fakeaccel._machine.activity import ALLOC, Activity
-from fakeaccel._machine.memory import Allocation, Array, Geometry, Request
-from fakeaccel._machine.state import machine
-from fakeaccel._machine.tensors import alias, bytes_of, copy_bits, geometry_of, storage_at, view_of
+from fakeaccel._machine.activity import Activity, Kind, Request
+from fakeaccel._machine.lifetime import admit
+from fakeaccel._machine.memory import Allocation, Array
+from fakeaccel._machine.state import channels, machine
+from fakeaccel._machine.tensors import Geometry, alias, bytes_of, copy_bits, geometry_of, storage_at, view_of
 
 _NUMPY_DTYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool}
 _resizable = torch._C.StorageBase.resizable  # type: ignore[attr-defined]
+_allocs = channels.alloc
 _create_tensor = torch._C._acc.create_empty_tensor
 
 
 def allocation_at(address: int) -> Allocation | None:
     """The live allocation that holds `address`. It is a search, for the rare paths alone."""
-    for pool in list(machine.pools.values()):
-        for allocator in list(pool.allocators):
-            for allocation in list(allocator.live):
-                storage = allocation()
-                if storage is not None and 0 <= address - storage.data_ptr() < allocation.nbytes:
-                    return allocation
+    for allocator in machine.memory.allocators():
+        for block in list(allocator.live):
+            storage = block()
+            if storage is not None and 0 <= address - storage.data_ptr() < block.nbytes:
+                return cast(Allocation, block)
     return None
 
 
-def adopt(host: torch.Tensor, birth: Activity) -> torch.Tensor:
+def adopt(host: torch.Tensor, birth: Activity[object]) -> torch.Tensor:
     """A device tensor that takes over the bytes of `host`, a dense CPU tensor that `birth` made."""
     storage = host.untyped_storage()
     if (nbytes := storage.nbytes()) and not _resizable(storage):  # an array owns the bytes already
@@ -40,19 +41,24 @@ def adopt(host: torch.Tensor, birth: Activity) -> torch.Tensor:
     return _wrap(host, geometry, storage.data_ptr(), nbytes, birth, array_of(host))
 
 
-def adopt_fresh(host: torch.Tensor, birth: Activity) -> torch.Tensor:
+def adopt_fresh(host: torch.Tensor, birth: Activity[object]) -> torch.Tensor:
     """`adopt` for a tensor known to fill a storage of its own, with no conjugation or negation pending."""
     return _wrap(host, (host.dtype, host.shape, host.stride(), 0), host.data_ptr(), host.nbytes, birth, None)
 
 
 def _wrap(
-    host: torch.Tensor, geometry: Geometry, address: int, nbytes: int, birth: Activity, array: Array | None
+    host: torch.Tensor,
+    geometry: Geometry,
+    address: int,
+    nbytes: int,
+    birth: Activity[object],
+    array: Array | None,
 ) -> torch.Tensor:
     dtype, shape, strides, offset = geometry
     allocator = birth.stream.allocator
     request = None
-    if (ALLOC.before or ALLOC.after) and birth.channel is not ALLOC:
-        request = ALLOC.begin("alloc", birth.stream, detail=Request(nbytes, dtype))
+    if (_allocs.before or _allocs.after) and birth.kind is not Kind.ALLOC:
+        request = _allocs.begin("alloc", birth.stream, detail=Request(nbytes, dtype))
     storage = storage_at(address, allocator.device, nbytes)
     # torch makes tensors only contiguous and on device 0, but that way is by far the quickest.
     if not (offset or allocator.index) and (tensor := _create_tensor(shape, dtype)).stride() == strides:
@@ -60,13 +66,13 @@ def _wrap(
         storage._swap_data_ptr_(pointer)  # type: ignore[attr-defined]
     else:
         tensor = view_of(storage, geometry)
-    allocator.admit(storage, array, host, geometry, nbytes, birth)
+    admit(storage, array, host, geometry, nbytes, birth)
     if request:
-        ALLOC.end(request)
+        _allocs.end(request)
     return tensor
 
 
-def _share(host: torch.Tensor, birth: Activity) -> torch.Tensor:
+def _share(host: torch.Tensor, birth: Activity[object]) -> torch.Tensor:
     """The device tensor for a result that lies in the bytes of another."""
     owner = allocation_at(host.untyped_storage().data_ptr())
     if owner is None or (storage := owner()) is None:

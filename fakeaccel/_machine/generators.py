@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import secrets
 import struct
 import threading
@@ -11,13 +10,11 @@ from typing import Any
 
 import torch
 
-from fakeaccel._bridge.guard import DEVICE_TYPE
+from fakeaccel._bridge.layouts import retag_generator
 
 DEFAULT_SEED = 67280421310721  # torch's own
 _STATE = struct.Struct("<QQ")
 _STEP = 4  # torch requires an offset to be a multiple of this
-_GENERATOR_WORDS = 16  # far fewer than the object has, with its 2.5 kB of state
-_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).raw_repr()
 _new = torch._C.Generator.__new__
 
 
@@ -27,14 +24,7 @@ class DeviceGenerator(torch._C.Generator):
     _device: torch.device
     _seed: int
     _offset: int
-
-    @classmethod
-    def on(cls, device: torch.device) -> DeviceGenerator:
-        generator = _new(cls)
-        generator._device, generator._seed, generator._offset = device, DEFAULT_SEED, 0
-        _retag(generator)
-        _by_address[generator._cdata] = generator  # type: ignore[attr-defined]
-        return generator
+    _known: Generators
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -78,7 +68,7 @@ class DeviceGenerator(torch._C.Generator):
         return self
 
     def clone_state(self) -> DeviceGenerator:
-        return self.on(self._device).set_state(self.get_state())
+        return self._known.create(self._device).set_state(self.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch._C.Generator, (self._device,), (self._seed, self._offset, self.get_state())
@@ -94,18 +84,23 @@ class DeviceGenerator(torch._C.Generator):
         return _scratch.engine.manual_seed((start + step * 0x85EBCA6B) & 0xFFFFFFFF)
 
 
-def _retag(generator: torch.Generator) -> None:
-    """Change the device type in a CPU generator's C++ object, so that CPU kernels refuse to draw from it.
+class Generators:
+    """Every live generator of the device. C++ hands a kernel a new object for one, of the base class."""
 
-    Python has no way to make a generator of another type. The field is known by its bytes: the CPU
-    with no index, just before CPU's dispatch keys.
-    """
-    words = (ctypes.c_uint64 * _GENERATOR_WORDS).from_address(generator._cdata)  # type: ignore[attr-defined]
-    for position in range(_GENERATOR_WORDS - 1):
-        device = (ctypes.c_int8 * 2).from_buffer(words, position * 8)
-        if words[position + 1] == _CPU_KEYS and list(device) == [0, -1]:
-            device[0] = DEVICE_TYPE.value
-            return
+    def __init__(self) -> None:
+        self._by_address: weakref.WeakValueDictionary[int, DeviceGenerator] = weakref.WeakValueDictionary()
+
+    def create(self, device: torch.device) -> DeviceGenerator:
+        generator = _new(DeviceGenerator)
+        generator._device, generator._seed, generator._offset = device, DEFAULT_SEED, 0
+        generator._known = self
+        retag_generator(generator)
+        self._by_address[generator._cdata] = generator  # type: ignore[attr-defined]
+        return generator
+
+    def find(self, generator: torch.Generator) -> DeviceGenerator | None:
+        """The device generator that C++ handed to a kernel as `generator`, or None for one of the CPU."""
+        return self._by_address.get(generator._cdata)  # type: ignore[attr-defined]
 
 
 class _Scratch(threading.local):
@@ -114,9 +109,3 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
-_by_address: weakref.WeakValueDictionary[int, DeviceGenerator] = weakref.WeakValueDictionary()
-
-
-def find(generator: torch.Generator) -> DeviceGenerator | None:
-    """The device generator that C++ handed to a kernel as `generator`, or None for one of the CPU."""
-    return _by_address.get(generator._cdata)  # type: ignore[attr-defined]

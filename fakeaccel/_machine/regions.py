@@ -8,11 +8,12 @@ import torch
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError, FakeAccelError
-from fakeaccel._machine.activity import ALLOC
+from fakeaccel._identity import identity
+from fakeaccel._machine.activity import Request
 from fakeaccel._machine.adoption import adopt, allocation_at, array_of
-from fakeaccel._machine.memory import Allocation, Geometry, Region
-from fakeaccel._machine.state import local, machine
-from fakeaccel._machine.tensors import CPU, alias, copy_bits, cpu_kernel, extent, geometry_of, plain
+from fakeaccel._machine.memory import Allocation, Region
+from fakeaccel._machine.state import channels, local
+from fakeaccel._machine.tensors import CPU, Geometry, alias, copy_bits, cpu_kernel, extent, geometry_of, plain
 
 _MAX_REGIONS = 256  # per allocation: a loop over the rows of a table must not keep one for each
 _as_strided = cpu_kernel(torch.ops.aten.as_strided.default)
@@ -79,10 +80,10 @@ def new_region(allocation: Allocation, geometry: Geometry) -> Region:
 def _foreign_region(storage: torch.UntypedStorage, geometry: Geometry) -> Region:
     """The region of a storage that C++ made from an address, as DLPack and `torch.save` do."""
     dtype, shape, strides, offset = geometry
-    if storage.device.type != machine.settings.name:
+    if not identity.is_ours(storage.device):
         _misplaced(storage.device)
     if not extent(geometry):
-        birth = ALLOC.activity("alloc", local.streams[storage.device.index])
+        birth = channels.alloc.activity("alloc", local.streams[storage.device.index], Request(0, dtype))
         return region_of(adopt(alias(torch.UntypedStorage(device=CPU), geometry), birth))
     if allocation := allocation_at(address := storage.data_ptr()):
         skipped, misaligned = divmod(address - allocation.host.untyped_storage().data_ptr(), dtype.itemsize)
@@ -94,7 +95,7 @@ def _foreign_region(storage: torch.UntypedStorage, geometry: Geometry) -> Region
 def _misplaced(device: torch.device) -> NoReturn:
     raise DeviceMismatchError(
         f"Expected all tensors to be on the same device, but found at least two devices, "
-        f"{machine.settings.name} and {device}!\n  at {describe(user_site())}"
+        f"{identity.name} and {device}!\n  at {describe(user_site())}"
     )
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from fakeaccel._machine import tensors
-from fakeaccel._machine.activity import ALLOC
-from fakeaccel._machine.memory import Request
+from fakeaccel._machine.activity import Request
+from fakeaccel._machine.lifetime import admit
 from fakeaccel._machine.regions import region_of
-from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.state import channels, local, machine
 
 
 def export(storage: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -33,8 +33,8 @@ def open_shared(shared: torch.UntypedStorage, index: int) -> torch.UntypedStorag
     """The device storage over bytes that `export` gave in another process."""
     machine.require_installed("receiving a device tensor")
     stream, nbytes = local.streams[index], shared.nbytes()
-    birth = ALLOC.begin("alloc", stream, detail=Request(nbytes, torch.uint8))
+    birth = channels.alloc.begin("alloc", stream, detail=Request(nbytes, torch.uint8))
     storage, host = tensors.storage_over(shared, stream.allocator.device), tensors.bytes_of(shared)
-    stream.allocator.admit(storage, host.numpy(), host, tensors.geometry_of(host), nbytes, birth)
-    ALLOC.end(birth)
+    admit(storage, host.numpy(), host, tensors.geometry_of(host), nbytes, birth)
+    channels.alloc.end(birth)
     return storage

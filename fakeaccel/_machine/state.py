@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -15,9 +14,12 @@ import torch
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import FakeAccelError, UsageError
-from fakeaccel._machine.generators import DEFAULT_SEED, DeviceGenerator
-from fakeaccel._machine.memory import Allocator, Pool
-from fakeaccel._machine.streams import Mark, StreamHistory, Timeline, finish, joined
+from fakeaccel._identity import identity
+from fakeaccel._machine.allocator import Allocator, Memory
+from fakeaccel._machine.channels import Channels
+from fakeaccel._machine.generators import DEFAULT_SEED, DeviceGenerator, Generators
+from fakeaccel._machine.parts import Parts, Process
+from fakeaccel._machine.streams import Mark, StreamHistory, Timeline, joined
 from fakeaccel._profiles.profile import GENERIC, Profile
 from fakeaccel._settings import Settings
 
@@ -31,9 +33,12 @@ class Machine:
         self.initialized = False  # whether any device has been used
         self.in_bad_fork = False
         self.profile: Profile = GENERIC
-        self.capacity: int = GENERIC.memory  # of each device
         self.poison = True
-        self.pools: dict[tuple[int, int], Pool] = collections.defaultdict(Pool)  # by node and index
+        self.memory = Memory(GENERIC.memory)
+        self.generators = Generators()
+        self.pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of the host
+        self.channels = Channels()
+        self.parts = Parts()
         self.context = Context()  # the one that a new thread joins
 
     def require_installed(self, feature: str) -> None:
@@ -41,7 +46,7 @@ class Machine:
             raise FakeAccelError(f"{feature} needs the device: call fakeaccel.install() first")
 
     def check_index(self, index: int) -> int:
-        name, count = self.settings.name, self.settings.device_count
+        name, count = identity.name, self.settings.device_count
         if not 0 <= index < count:
             raise UsageError(
                 f"invalid device ordinal: there is no {name}:{index}, as the device count is {count}.\n"
@@ -51,7 +56,7 @@ class Machine:
 
     def check_fork(self) -> None:
         if self.in_bad_fork:
-            name = self.settings.name.upper()
+            name = identity.name.upper()
             raise FakeAccelError(
                 f"Cannot re-initialize {name} in forked subprocess. To use {name} with multiprocessing, "
                 f"you must use the 'spawn' start method.\n  at {describe(user_site())}"
@@ -69,12 +74,11 @@ class Machine:
         local.enter(local.context)
 
 
-class Context:
+class Context(Process):
     """What a process would own. The main program has one, and so has each in-process rank."""
 
     def __init__(self, rank: int | None = None, node: int = 0) -> None:
-        self.rank = rank
-        self.node = node
+        super().__init__(rank, node)
         self.default_streams: dict[int, Timeline] = {}
         self.streams: weakref.WeakValueDictionary[tuple[int, int], Timeline] = weakref.WeakValueDictionary()
         self.stream_ids = itertools.count(1)
@@ -85,14 +89,14 @@ class Context:
 
     @functools.cached_property
     def generators(self) -> tuple[DeviceGenerator, ...]:
-        name, count = machine.settings.name, machine.settings.device_count
-        return tuple(DeviceGenerator.on(torch.device(name, index)) for index in range(count))
+        name, count = identity.name, machine.settings.device_count
+        return tuple(machine.generators.create(torch.device(name, index)) for index in range(count))
 
     def default_stream(self, index: int) -> Timeline:
         machine.check_fork()
         if (stream := self.default_streams.get(index)) is None:
-            device = torch.device(machine.settings.name, machine.check_index(index))
-            allocator = Allocator(machine, self, machine.pools[self.node, index], device)
+            device = torch.device(identity.name, machine.check_index(index))
+            allocator = Allocator(machine.memory, self, device)
             stream = self.default_streams.setdefault(index, Timeline(allocator, 0))
             self.streams[index, 0] = stream
             machine.initialized = True
@@ -105,8 +109,8 @@ class Context:
 
     def find_stream(self, stream: torch.Stream) -> Timeline:
         """The timeline of a stream as C++ knows it, by its device and id."""
-        if stream.device.type != machine.settings.name:
-            raise ValueError(f"Expected a {machine.settings.name} stream, but got one of {stream.device}")
+        if not identity.is_ours(stream.device):
+            raise ValueError(f"Expected a {identity.name} stream, but got one of {stream.device}")
         if not stream.stream_id:
             return self.default_stream(stream.device_index)
         if (found := self.streams.get((stream.device_index, stream.stream_id))) is None:
@@ -118,7 +122,7 @@ class Context:
         return joined(each.mark() for each in list(self.streams.values()) if index in (None, each.index))
 
     def reset(self) -> None:
-        finish(self.mark())
+        channels.finish(self.mark())
         self.graph_makers.clear()
         for generator in self.generators:
             generator.manual_seed(DEFAULT_SEED)
@@ -154,7 +158,7 @@ class Local(threading.local):
         index, chosen_in = self.chosen
         if self.in_backward and (node := torch._C._current_autograd_node()) not in (None, chosen_in):
             devices = (each.device for each in node._input_metadata)
-            return next((each.index for each in devices if each.type == machine.settings.name), index)
+            return next((each.index for each in devices if identity.is_ours(each)), index)
         return index
 
     @index.setter
@@ -174,8 +178,8 @@ def index_of(device: torch.device | str | int | None) -> int:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != machine.settings.name:
-            raise ValueError(f"Expected a {machine.settings.name} device, but got: {device}")
+        if not identity.is_ours(device):
+            raise ValueError(f"Expected a {identity.name} device, but got: {device}")
         device = device.index
     if device is None:
         return local.index
@@ -185,4 +189,5 @@ def index_of(device: torch.device | str | int | None) -> int:
 
 
 machine = Machine()
+channels = machine.channels
 local = Local()

@@ -10,21 +10,23 @@ from collections.abc import Sequence
 import torch
 
 from fakeaccel._errors import FakeAccelError
-from fakeaccel._machine.activity import ALLOC, COPY
+from fakeaccel._machine.activity import CopyMode, Request
 from fakeaccel._machine.adoption import adopt
-from fakeaccel._machine.memory import (
-    Allocation,
-    Geometry,
-    Region,
-    Request,
-    format_bytes,
-    is_host_out_of_memory,
-    release,
-)
+from fakeaccel._machine.allocator import format_bytes, is_host_out_of_memory
+from fakeaccel._machine.lifetime import release, transfer
+from fakeaccel._machine.memory import Allocation, Region
 from fakeaccel._machine.regions import new_region
-from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.state import channels, local, machine
 from fakeaccel._machine.streams import Timeline
-from fakeaccel._machine.tensors import CPU, extent, host_empty, host_empty_strided, place, storage_over
+from fakeaccel._machine.tensors import (
+    CPU,
+    Geometry,
+    extent,
+    host_empty,
+    host_empty_strided,
+    place,
+    storage_over,
+)
 
 
 def allocate(
@@ -37,7 +39,7 @@ def allocate(
     else:
         nbytes = extent((dtype, tuple(shape), tuple(strides), 0)) if len(shape) == len(strides) else 0
         make = functools.partial(host_empty_strided, shape, strides)
-    birth = ALLOC.begin("alloc", stream, detail=Request(nbytes, dtype))
+    birth = channels.alloc.begin("alloc", stream, detail=Request(nbytes, dtype))
     stream.allocator.check_room(nbytes)  # before the host is asked for it
     try:
         host = make(dtype=dtype, device=CPU)
@@ -48,7 +50,7 @@ def allocate(
     if machine.poison and nbytes and not _torch_fills_memory():
         poison(host.untyped_storage(), dtype)
     tensor = adopt(host, birth)
-    ALLOC.end(birth)
+    channels.alloc.end(birth)
     return tensor
 
 
@@ -85,16 +87,16 @@ def resize(storage: torch.UntypedStorage, nbytes: int, dtype: torch.dtype | None
     new: Allocation = fresh.allocation  # type: ignore[attr-defined]
     if kept := min(nbytes, old.nbytes):
         reads, writes = ([_first_bytes(each, kept)] for each in (old, new))
-        copy = COPY.begin("d2d", stream, reads, writes, False)
+        copy = channels.copy.begin("d2d", stream, reads, writes, detail=CopyMode.AT_THE_CALL)
         ctypes.memmove(fresh.data_ptr(), storage.data_ptr(), kept)
-        COPY.end(copy, reads, writes)
+        channels.copy.end(copy, reads, writes)
         new.regions.clear()
         new.birth = copy
     release(old)
     # torch swaps only storages of one size, or where one is empty.
     storage._swap_data_ptr_(storage_over(torch.UntypedStorage(device=CPU), storage.device))  # type: ignore[attr-defined]
     storage._swap_data_ptr_(fresh)  # type: ignore[attr-defined]
-    stream.allocator.transfer(new, storage)
+    transfer(new, storage)
 
 
 def _first_bytes(allocation: Allocation, nbytes: int) -> Region:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 import torch
 
-if TYPE_CHECKING:
-    from fakeaccel._machine.memory import Allocator
+from fakeaccel._machine.allocator import Allocator
 
 # A point in the work of some streams: everything up to these ticks. An event records one.
 Mark = dict["Timeline", int]
-
-# Called whenever the host learns that some work is complete. They must not raise.
-on_finish: list[Callable[[], None]] = []
 
 
 class Timeline:
@@ -60,14 +55,6 @@ def joined(marks: Iterable[Mark]) -> Mark:
         for stream, tick in mark.items():
             total[stream] = max(tick, total.get(stream, 0))
     return total
-
-
-def finish(mark: Mark) -> None:
-    """Note that the host has seen the work up to `mark` complete."""
-    for stream, tick in mark.items():
-        stream.finished = max(stream.finished, tick)
-    for listener in on_finish:
-        listener()
 
 
 class StreamHistory:

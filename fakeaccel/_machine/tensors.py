@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fakeaccel._machine.memory import Geometry
+from fakeaccel._bridge.layouts import retag_capsule
+
+# How a tensor lies over its storage: dtype, shape, strides and offset.
+Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
 
 CPU = torch.device("cpu")
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
-_DLPACK_DEVICE_OFFSET, _DLPACK_EXTENSION_DEVICE = ctypes.sizeof(ctypes.c_void_p), 12
 
 
 def cpu_kernel(op: torch._ops.OpOverload) -> Callable[..., Any]:
@@ -90,11 +91,7 @@ def place(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometr
 @functools.cache
 def _template(index: int, dtype: torch.dtype, inference: bool) -> torch.Tensor:
     """An empty tensor on any index. Only DLPack can make one from Python, by a retagged capsule."""
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         capsule = torch._C._to_dlpack(host_empty((0,), dtype=torch.uint8, device=CPU))
-        device = (ctypes.c_int32 * 2).from_address(pointer_of(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
-        device[:] = [_DLPACK_EXTENSION_DEVICE, index]
+        retag_capsule(capsule, index)
         return torch.ops.aten.view.dtype.redispatch(CPU_KEYS, torch._C._from_dlpack(capsule), dtype)  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ from typing import Any
 
 from fakeaccel._machine.state import local
 from fakeaccel._module import devices, memory, random, streams
+from fakeaccel._registry import Changes
 
 
 def _public(source: types.ModuleType) -> dict[str, Any]:
@@ -17,14 +18,16 @@ def _public(source: types.ModuleType) -> dict[str, Any]:
     }
 
 
-def build(name: str) -> types.ModuleType:
+def build(name: str, change: Changes) -> types.ModuleType:
     """The device module, which holds every public function and class of this package's modules."""
     module = types.ModuleType(f"torch.{name}", __doc__)
+    change.note(f"sys.modules['torch.{name}']")
     public = _public(devices)
     for key, source in (("memory", memory), ("random", random), ("streams", streams)):
         submodule = sys.modules[f"torch.{name}.{key}"] = types.ModuleType(
             f"torch.{name}.{key}", source.__doc__
         )
+        change.note(f"sys.modules['torch.{name}.{key}']")
         vars(submodule).update(_public(source))
         public |= {key: submodule, **_public(source)}
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.activity import synchronize as wait_for
-from fakeaccel._machine.state import index_of, local, machine
+from fakeaccel._identity import identity
+from fakeaccel._machine.state import channels, index_of, local, machine
 
 Device = torch.device | str | int | None
 
@@ -68,7 +68,7 @@ def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = Fal
     if isinstance(device, torch.device):
         if allow_cpu and device.type == "cpu":
             return -1
-        if device.type == machine.settings.name and device.index is not None:
+        if identity.is_ours(device) and device.index is not None:
             return device.index
     index = index_of(device)
     if not optional:
@@ -97,17 +97,17 @@ class device_of(device):
     """A context manager that makes the device of a tensor or storage current, if it is one of ours."""
 
     def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
-        super().__init__(obj.device if obj.device.type == machine.settings.name else -1)
+        super().__init__(obj.device if identity.is_ours(obj.device) else -1)
 
 
 def synchronize(device: Device = None) -> None:
     """Wait for the work of every stream of a device."""
     index = index_of(device)
-    wait_for("synchronize", local.streams[index], local.context.mark(index))
+    channels.synchronize("synchronize", local.streams[index], local.context.mark(index))
 
 
 def get_device_properties(device: Device = None) -> _DeviceProperties:
-    return _DeviceProperties(get_device_name(device), machine.capacity)
+    return _DeviceProperties(get_device_name(device), machine.memory.capacity)
 
 
 def get_device_name(device: Device = None) -> str:

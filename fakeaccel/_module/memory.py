@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from fakeaccel._machine.memory import Allocator, format_bytes, largest
+from fakeaccel._machine.allocator import Allocator, format_bytes, largest
 from fakeaccel._machine.state import index_of, local, machine
 from fakeaccel._module.devices import Device
 
@@ -37,7 +37,7 @@ def device_memory_used(device: Device = None) -> int:
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total bytes of a device."""
-    return max(machine.capacity - device_memory_used(device), 0), machine.capacity
+    return max(machine.memory.capacity - device_memory_used(device), 0), machine.memory.capacity
 
 
 def empty_cache() -> None:
@@ -106,7 +106,7 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
         ("Allocations", *map(str, stats["allocation"]["all"].values())),
     ]
     lines = [
-        f"Memory summary of {allocator.device}: capacity {format_bytes(machine.capacity)}, "
+        f"Memory summary of {allocator.device}: capacity {format_bytes(machine.memory.capacity)}, "
         f"OOMs: {allocator.refusals}",
         *(f"{label:<16}" + "".join(f"{cell:>17}" for cell in cells) for label, *cells in rows),
     ]

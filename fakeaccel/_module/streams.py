@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from fakeaccel._bridge.guard import DEVICE_TYPE
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._machine.activity import POLL, synchronize
-from fakeaccel._machine.state import index_of, local, machine
+from fakeaccel._identity import identity
+from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.streams import Mark, Timeline
 from fakeaccel._module.devices import Device
 
@@ -32,7 +31,7 @@ class Stream(torch._C.Stream):
 
     @classmethod
     def _of(cls, timeline: Timeline) -> Stream:
-        stream = super().__new__(cls, timeline.id, timeline.index, DEVICE_TYPE.value)
+        stream = super().__new__(cls, timeline.id, timeline.index, identity.device_type.value)
         stream._timeline, stream._contexts = timeline, []
         return stream
 
@@ -57,11 +56,11 @@ class Stream(torch._C.Stream):
 
     def query(self) -> bool:
         """Work runs at once, so this is always true. The host then knows it to be complete."""
-        synchronize("Stream.query", self._timeline, channel=POLL)
+        channels.synchronize("Stream.query", self._timeline, polling=True)
         return True
 
     def synchronize(self) -> None:
-        synchronize("Stream.synchronize", self._timeline)
+        channels.synchronize("Stream.synchronize", self._timeline)
 
     def is_capturing(self) -> bool:
         return False
@@ -82,7 +81,7 @@ class Event(torch._C.Event):
     """A point in a stream's work, which other streams or the host can wait for."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Event:
-        return super().__new__(cls, machine.settings.name)
+        return super().__new__(cls, identity.name)
 
     def __init__(
         self,
@@ -98,7 +97,7 @@ class Event(torch._C.Event):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self._timeline.allocator.device if self._timeline else torch.device(machine.settings.name)
+        return self._timeline.allocator.device if self._timeline else torch.device(identity.name)
 
     def record(self, stream: torch.Stream | None = None) -> None:
         timeline = _timeline_of(stream)
@@ -115,17 +114,17 @@ class Event(torch._C.Event):
     def query(self) -> bool:
         """Work runs at once, so this is always true. The host then knows it to be complete."""
         if self._timeline:
-            synchronize("Event.query", self._timeline, self._mark, POLL)
+            channels.synchronize("Event.query", self._timeline, self._mark, polling=True)
         return True
 
     def synchronize(self) -> None:
         if self._timeline:
-            synchronize("Event.synchronize", self._timeline, self._mark)
+            channels.synchronize("Event.synchronize", self._timeline, self._mark)
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """The milliseconds of host time between two records. Both events must be known to be complete."""
         if not isinstance(end_event, Event):
-            raise TypeError(f"expected an event of the {machine.settings.name} device, but got {end_event!r}")
+            raise TypeError(f"expected an event of the {identity.name} device, but got {end_event!r}")
         if not (self._enable_timing and end_event._enable_timing):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if not (self._timeline and end_event._timeline):
@@ -143,7 +142,7 @@ class Event(torch._C.Event):
 
     def __repr__(self) -> str:
         state = f"recorded on {self._timeline}" if self._timeline else "not recorded"
-        return f"<torch.{machine.settings.name}.Event {state}>"
+        return f"<torch.{identity.name}.Event {state}>"
 
 
 class StreamContext:

@@ -2,8 +2,7 @@
 
 import re
 
-import torch
-
+from fakeaccel._identity import identity
 from fakeaccel._ops import (
     attention,
     autocast,
@@ -13,7 +12,6 @@ from fakeaccel._ops import (
     layers,
     layouts,
     library,
-    pinned,
     sync_batch_norm,
     unsupported,
     views,
@@ -43,14 +41,11 @@ def register() -> None:
     for name in filter(_WHOLE.fullmatch, library.ops_with_kernel("CompositeExplicitAutograd")):
         device_kernel(name)
     device_kernel("select_backward")  # for speed too, but torch files it under another key
-    for key in (library.DEVICE, "QuantizedPrivateUse1"):
+    for key in (identity.key(), identity.key("Quantized")):
         library.register_fallback(refuse, key)
 
-    for key in ("Conjugate", "Negative"):
-        library.register("_copy_from", torch.library.fallthrough_kernel, key)
-    for key in (library.DEVICE, "AutogradPrivateUse1"):
+    for key in (identity.key(), identity.key("Autograd")):
         library.register("_has_compatible_shallow_copy_type", views.can_share_data, key)
-    pinned.register()
     composites.register()
     layers.register()
     attention.register()

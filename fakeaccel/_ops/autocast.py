@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakeaccel._machine.state import machine
+from fakeaccel._identity import identity
 from fakeaccel._ops import library
-
-KEY = "AutocastPrivateUse1"
 
 LOWER_PRECISION = """
     _convolution.deprecated _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
@@ -39,11 +37,9 @@ FLOAT32_RESULT = """
 FAST_PATHS = {"_native_multi_head_attention": LOWER_PRECISION, "_transformer_encoder_layer_fwd": FLOAT32}
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 
-_keys = library.key_set(KEY)
-
 
 def _call(name: str, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_keys):
+    with torch._C._ExcludeDispatchKeyGuard(library.key_set(identity.key("Autocast"))):
         return torch._C._dispatch_call_boxed(library.find_op(name)._handle, *args, **kwargs)
 
 
@@ -52,7 +48,7 @@ def _is_eligible(value: Any) -> bool:
         isinstance(value, Tensor)
         and value.is_floating_point()
         and value.dtype is not torch.float64
-        and value.device.type == machine.settings.name
+        and identity.is_ours(value.device)
     )
 
 
@@ -69,7 +65,7 @@ def _call_as(dtype: torch.dtype, name: str, args: tuple[Any, ...], kwargs: dict[
 
 
 def _lower_precision(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _call_as(torch.get_autocast_dtype(machine.settings.name), name, args, kwargs)
+    return _call_as(torch.get_autocast_dtype(identity.name), name, args, kwargs)
 
 
 def _float32(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +82,7 @@ def _float32_result(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _widest(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    lower = torch.get_autocast_dtype(machine.settings.name)
+    lower = torch.get_autocast_dtype(identity.name)
     found = {each.dtype for each in args if _is_eligible(each)}
     if found - {lower, torch.float32}:
         raise RuntimeError("Unexpected floating ScalarType in at::autocast::prioritize")
@@ -113,6 +109,7 @@ def _refuse_binary_cross_entropy(*args: Any, **kwargs: Any) -> None:
 
 
 def register() -> None:
+    key = identity.key("Autocast")
     policies: dict[str, Callable[..., Any]] = {
         LOWER_PRECISION: _lower_precision,
         FLOAT32: _float32,
@@ -121,10 +118,10 @@ def register() -> None:
     }
     for names, policy in policies.items():
         for name in filter(library.exists, names.split()):
-            library.register(name, functools.partial(policy, name), KEY)
+            library.register(name, functools.partial(policy, name), key)
     for name, like in FAST_PATHS.items():
-        library.register(name, functools.partial(policies[like], name), KEY)
-    library.register("norm.Scalar", _norm, KEY)
-    library.register("norm.ScalarOpt_dim", _norm_along, KEY)
-    library.register("binary_cross_entropy", _refuse_binary_cross_entropy, KEY)
-    library.register_fallback(torch.library.fallthrough_kernel, KEY)
+        library.register(name, functools.partial(policies[like], name), key)
+    library.register("norm.Scalar", _norm, key)
+    library.register("norm.ScalarOpt_dim", _norm_along, key)
+    library.register("binary_cross_entropy", _refuse_binary_cross_entropy, key)
+    library.register_fallback(torch.library.fallthrough_kernel, key)

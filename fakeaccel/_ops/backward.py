@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.activity import KERNEL, RECORD, Activity
+from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.memory import Region
-from fakeaccel._machine.state import local
+from fakeaccel._machine.state import channels, local
 from fakeaccel._machine.streams import Timeline
 
 _ACCUMULATOR = 2**64 - 1  # the sequence number of every node that accumulates into a leaf
@@ -50,13 +50,15 @@ class _Follower(dict[int, Timeline]):
                 stream.wait(previous.mark())
                 self[index] = self.engine[index] = stream
 
-    def hand_over(self, activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    def hand_over(
+        self, activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]
+    ) -> None:
         """Record the stream on gradients that another one made, as the engine does."""
         stream = activity.stream
         if threading.get_ident() != self.thread or self.engine.get(stream.index) is not stream:
             return
         if crossing := [each for each in (*reads, *writes) if self.is_foreign_gradient(each, stream)]:
-            RECORD.end(RECORD.begin("record_stream", stream, crossing), crossing)
+            channels.record_stream(stream, crossing)
 
     def is_foreign_gradient(self, region: Region, stream: Timeline) -> bool:
         if region.allocation is None or (home := region.allocation.stream) is stream:
@@ -94,7 +96,7 @@ def forward_streams() -> Iterator[None]:
     caller = local.streams
     local.streams = follower = _Follower(caller)
     try:
-        with KERNEL.observed(before=follower.hand_over):
+        with channels.kernel.observed(before=follower.hand_over):
             yield
     finally:
         follower.move_to(None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import copy_bits, geometry_of, view_of
 from fakeaccel._ops import library, placement
 
@@ -65,7 +66,7 @@ def _lazy_clone(tensor: Tensor) -> Tensor:
 
 def register_differentiable(name: str, recipe: Callable[..., Any]) -> None:
     """Register a recipe above autograd, which then differentiates its parts to any order."""
-    for key in (library.DEVICE, "AutogradPrivateUse1"):
+    for key in (identity.key(), identity.key("Autograd")):
         library.register(name, recipe, key)
 
 

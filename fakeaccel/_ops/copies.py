@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fakeaccel._machine.activity import COPY, Activity, synchronize
+from fakeaccel._identity import identity
+from fakeaccel._machine.activity import Activity, CopyMode
 from fakeaccel._machine.adoption import adopt
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import host_region, region_of, with_bits_of
-from fakeaccel._machine.state import index_of, local, machine
+from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU
 from fakeaccel._ops import library, pinned, unsupported
+from fakeaccel._registry import Changes, patch
 
 _copy = library.kernel_at("copy_", "CPU")
 _convert = library.kernel_at("_to_copy", "CPU")
@@ -44,7 +47,7 @@ def to_copy(
     **options: Any,
 ) -> Tensor:
     device = device or source.device
-    if {device.type, source.device.type} - {"cpu", machine.settings.name} or source._is_zerotensor():
+    if {device.type, source.device.type} - {"cpu", identity.name} or source._is_zerotensor():
         return _convert(source, device=device, **options)  # type: ignore[no-any-return]
     if device.type == "cpu":
         # As on CUDA, the result of a non-blocking copy is pinned, so that the copy can be one.
@@ -61,9 +64,18 @@ def to_copy(
     except RuntimeError as error:
         raise unsupported.explain(error, _TO_COPY, stream) from None
     target = adopt(
-        host, activity if stream is activity.stream else COPY.activity(activity.name, stream, False)
+        host,
+        activity
+        if stream is activity.stream
+        else channels.copy.activity(activity.name, stream, CopyMode.AT_THE_CALL),
     )
-    _end(activity, read, [region_of(target)] if COPY.after else [], index, non_blocking or not source.numel())
+    _end(
+        activity,
+        read,
+        [region_of(target)] if channels.copy.after else [],
+        index,
+        non_blocking or not source.numel(),
+    )
     return target
 
 
@@ -75,29 +87,39 @@ def _values(tensor: Tensor, region: Region) -> Tensor:
     return with_bits_of(tensor, region.host) if region.allocation else tensor
 
 
-def _begin(read: Region, writes: list[Region], target: int | None, asynchronous: bool) -> Activity:
+def _begin(read: Region, writes: list[Region], target: int | None, asynchronous: bool) -> Activity[CopyMode]:
+    mode = CopyMode.ON_THE_STREAM if asynchronous else CopyMode.AT_THE_CALL
     if (source := read.index) is None:
-        return COPY.begin("h2d", local.streams[target], [read], writes, asynchronous)  # type: ignore[index]
+        return channels.copy.begin("h2d", local.streams[target], [read], writes, detail=mode)  # type: ignore[index]
     stream = local.streams[source]
     if target is None:
-        return COPY.begin("d2h", stream, [read], writes, asynchronous)
+        return channels.copy.begin("d2h", stream, [read], writes, detail=mode)
     # A copy between two devices runs on the source's stream, with a barrier on both sides.
     if target != source:
         stream.wait(local.streams[target].mark())
-    return COPY.begin("d2d", stream, [read], writes, False)
+    return channels.copy.begin("d2d", stream, [read], writes, detail=CopyMode.AT_THE_CALL)
 
 
 def _end(
-    activity: Activity, read: Region, writes: list[Region], target: int | None, non_blocking: bool
+    activity: Activity[CopyMode], read: Region, writes: list[Region], target: int | None, non_blocking: bool
 ) -> None:
     stream: Timeline = activity.stream
-    COPY.end(activity, [read], writes)
+    channels.copy.end(activity, [read], writes)
     if activity.name == "d2d":
         if target is not None and target != stream.index:
             local.streams[target].wait(stream.mark())
     # CUDA stages an upload from pageable memory and returns, but has to wait for such a download.
-    elif not (activity.detail or (non_blocking and activity.name == "h2d")):
-        synchronize("copy", stream)
+    elif activity.detail is CopyMode.AT_THE_CALL and not (non_blocking and activity.name == "h2d"):
+        channels.synchronize("copy", stream)
+
+
+@patch(
+    "torch", "torch would resolve a copy's conjugate or negative target into a temporary, and lose the write."
+)
+def lazy_bits_in_copies(module: ModuleType, change: Changes) -> None:
+    for key in ("Conjugate", "Negative"):
+        library.register("_copy_from", torch.library.fallthrough_kernel, key)
+        change.note(f"the kernel of aten::_copy_from at {key}, for every device")
 
 
 KERNELS: dict[str, Callable[..., Any]] = {"_copy_from": copy_from, "_to_copy": to_copy}

@@ -12,18 +12,19 @@ from torch.autograd import profiler
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._machine.activity import KERNEL, Activity, synchronize
+from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.adoption import adopt, adopt_fresh
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import find_region, region_of, with_bits_of
-from fakeaccel._machine.state import index_of, local
+from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.tensors import CPU, PLAIN_TYPES
 from fakeaccel._ops import host_calls, library, placement, selections, unsupported
 from fakeaccel._ops.placement import Place
 from fakeaccel._ops.plan import Plan, Slot
-from fakeaccel._ops.resizable_outputs import Loan
-from fakeaccel._ops.writes import spare
+from fakeaccel._ops.resizable_outputs import ResizableOutput
+from fakeaccel._ops.writes import demote_unwritten
 
+_kernels = channels.kernel
 _autocast_is_on = torch._C._is_any_autocast_enabled
 
 
@@ -41,12 +42,12 @@ def _find_regions(tensors: list[Any]) -> list[Any] | None:
 class Call:
     """What one call borrows, beyond the plain tensors that `Kernel.run` deals with itself."""
 
-    __slots__ = ("has_numbers", "loans", "reads", "writes")
+    __slots__ = ("has_numbers", "outputs", "reads", "writes")
 
     def __init__(self, reads: list[Region], writes: list[Region]) -> None:
         self.reads = reads
         self.writes = writes
-        self.loans: list[Loan] = []
+        self.outputs: list[ResizableOutput] = []
         self.has_numbers = False
 
 
@@ -91,15 +92,15 @@ class Kernel:
                     call = call or Call(reads, writes)
                     with torch._C.DisableTorchFunctionSubclass():
                         hosts[position] = self.lend(value, slot, call)
-            if plan.unusual:
+            if plan.needs_slow_path:
                 call = call or Call(reads, writes)
                 host_kwargs = kwargs | {
                     slot.name: self.lend(kwargs[slot.name], slot, call)
                     for slot in plan.keywords
                     if kwargs.get(slot.name) is not None
                 }
-                if plan.spares:
-                    spare(plan.op, args, kwargs, reads, writes)
+                if plan.has_conditional_writes:
+                    demote_unwritten(plan.op, args, kwargs, reads, writes)
             for region in reads + writes:
                 if region.index != index:
                     if index is not None:
@@ -113,11 +114,11 @@ class Kernel:
             host_kwargs["device"], index = CPU, index_of(device)
         stream = local.streams[index]  # type: ignore[index]
 
-        activity = KERNEL.activity(plan.name, stream, plan.op)
+        activity = _kernels.activity(plan.name, stream, plan.op)
         if plan.selector:
             indexed = writes if plan.name[-1] == "_" else reads
             activity.selection = selections.select(plan.selector, hosts, indexed)
-        for observe in KERNEL.before:
+        for observe in _kernels.before:
             observe(activity, reads, writes)
         try:
             if call or profiler._is_profiler_enabled or (not plan.pointwise and _autocast_is_on()):
@@ -135,12 +136,12 @@ class Kernel:
         elif plan.returned:
             pairs = zip(result, plan.returned, strict=True)
             result = tuple([self.result(each, source, args, kwargs, activity) for each, source in pairs])
-        elif plan.bumped:
+        elif plan.bumps_versions:
             torch._C._increment_version(args[0])
-        if KERNEL.after:
-            KERNEL.end(activity, reads, writes + self.new_regions(result, activity))
+        if _kernels.after:
+            _kernels.end(activity, reads, writes + self.new_regions(result, activity))
         if plan.sync_condition and plan.sync_condition(*hosts, **host_kwargs):
-            synchronize(plan.name, stream)
+            channels.synchronize(plan.name, stream)
         return result
 
     def lend(self, value: Any, slot: Slot, call: Call) -> Any:
@@ -162,25 +163,30 @@ class Kernel:
         region = region_of(tensor)
         (call.writes if slot.written else call.reads).append(region)
         if not slot.shared:
-            call.loans.append(loan := Loan(tensor, region))
-            return loan.host
+            call.outputs.append(output := ResizableOutput(tensor, region))
+            return output.host
         return with_bits_of(tensor, region.host)
 
     adopt = staticmethod(adopt)
 
     def compute(
-        self, plan: Plan, hosts: list[Any], kwargs: dict[str, Any], call: Call | None, activity: Activity
+        self,
+        plan: Plan,
+        hosts: list[Any],
+        kwargs: dict[str, Any],
+        call: Call | None,
+        activity: Activity[object],
     ) -> Any:
         """Run the CPU kernel for a call that needs more than its tensors swapped."""
         if plan.generator:
             host_calls.use_engine(plan.op, *plan.generator, hosts, kwargs, activity.stream)
         if call and call.has_numbers:
             host_calls.wrap_numbers(plan, hosts)
-        if not (call and call.loans):
+        if not (call and call.outputs):
             return self.function(*hosts, **kwargs)
-        result = Loan.call(self.function, hosts, kwargs, call.loans)
-        for loan in call.loans:
-            loan.account(activity, call.writes)
+        result = ResizableOutput.call(self.function, hosts, kwargs, call.outputs)
+        for output in call.outputs:
+            output.update_written_region(activity, call.writes)
         return result
 
     def result(
@@ -189,7 +195,7 @@ class Kernel:
         source: tuple[int, str] | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        activity: Activity,
+        activity: Activity[object],
     ) -> Any:
         if source:
             return args[source[0]] if source[0] < len(args) else kwargs[source[1]]
@@ -197,7 +203,7 @@ class Kernel:
             return [self.result(each, None, args, kwargs, activity) for each in value]
         return self.adopt(value, activity) if isinstance(value, Tensor) else value
 
-    def new_regions(self, result: Any, birth: Activity) -> list[Region]:
+    def new_regions(self, result: Any, birth: Activity[object]) -> list[Region]:
         if isinstance(result, list | tuple):
             return [region for each in result for region in self.new_regions(each, birth)]
         if not isinstance(result, Tensor) or result.is_cpu:

@@ -12,8 +12,7 @@ from torch._ops import OpOverload
 from torch.autograd import profiler
 
 from fakeaccel._bridge.profiling import unrecorded
-from fakeaccel._machine import generators
-from fakeaccel._machine.state import local
+from fakeaccel._machine.state import local, machine
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU, cpu_kernel
 from fakeaccel._ops import library, placement, widening
@@ -30,7 +29,7 @@ def function_of(plan: Plan, dense: bool) -> Callable[..., Any]:
         return getattr(torch._C.TensorBase if name.endswith("_") else torch, name)  # type: ignore[no-any-return]
     if not dense:
         return functools.partial(torch._C._dispatch_call_boxed, op._handle)
-    if plan.bumped:
+    if plan.bumps_versions:
         return functools.partial(_without_versions, cpu_kernel(op))
     return widening.widened(op, cpu_kernel(op))
 
@@ -57,7 +56,7 @@ def use_engine(
 ) -> None:
     """Put a CPU generator that follows the device's in the argument's place."""
     given = hosts[position] if position < len(hosts) else kwargs.get(name)
-    generator = local.context.generators[stream.index] if given is None else generators.find(given)
+    generator = local.context.generators[stream.index] if given is None else machine.generators.find(given)
     if generator is None:
         raise placement.host_generator(op, stream.allocator.device)
     if position < len(hosts):

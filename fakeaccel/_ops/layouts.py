@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakeaccel._identity import identity
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.adoption import adopt
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import region_of
-from fakeaccel._machine.state import index_of, local, machine
+from fakeaccel._machine.state import index_of, local
 from fakeaccel._machine.tensors import alias, view_of
 from fakeaccel._ops import layers, library, sparse
 from fakeaccel._ops.fallback import Call, Kernel, refuse
@@ -36,19 +37,19 @@ _DEVICE_BLIND = """
 FROM_DENSE = ("_to_sparse", "_nested_from_padded", "_nested_tensor_from_mask")
 
 
-class _SparseLoan:
+class _SparseOutput:
     """A copy of a sparse tensor that a kernel may write, and change in size."""
 
     def __init__(self, tensor: Tensor, host: Tensor) -> None:
         self.tensor, self.host = tensor, host.clone()
 
-    def detach(self) -> Tensor:
+    def use_copy(self) -> Tensor:
         return self.host
 
-    def account(self, activity: Activity, writes: list[Region]) -> None:
+    def update_written_region(self, activity: Activity[object], writes: list[Region]) -> None:
         writes[:] = [region_of(piece) for piece in _pieces(self.tensor)]
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         sparse.overwrite(self.tensor, self.host)
 
 
@@ -64,16 +65,16 @@ class LayoutKernel(Kernel):
         (call.writes if slot.written else call.reads).extend(regions)
         host = _assemble(tensor, [region.host for region in regions])
         if slot.written and not tensor.is_nested:
-            call.loans.append(loan := _SparseLoan(tensor, host))  # type: ignore[arg-type]
-            return loan.host
+            call.outputs.append(output := _SparseOutput(tensor, host))  # type: ignore[arg-type]
+            return output.host
         return host
 
-    def adopt(self, host: Tensor, birth: Activity) -> Tensor:
+    def adopt(self, host: Tensor, birth: Activity[object]) -> Tensor:
         if _is_dense(host):
             return adopt(host, birth)
         return _assemble(host, [adopt(piece, birth) for piece in _pieces(host)])
 
-    def new_regions(self, result: Any, birth: Activity) -> list[Region]:
+    def new_regions(self, result: Any, birth: Activity[object]) -> list[Region]:
         if isinstance(result, Tensor) and not _is_dense(result):
             result = _pieces(result)
         return super().new_regions(result, birth)
@@ -118,7 +119,7 @@ def _on_its_device(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     tensor = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
     device = kwargs.get("device") or (None if tensor is None else tensor.device)
     previous = local.index
-    if device is not None and device.type == machine.settings.name:
+    if device is not None and identity.is_ours(device):
         local.index = index_of(device)
     try:
         return kernel(*args, **kwargs)
@@ -138,7 +139,7 @@ def _kernel(name: str, layout: str) -> Callable[..., Any]:
 
 def register() -> None:
     for layout in _LAYOUTS:
-        key = f"{layout}{library.DEVICE}"
+        key = identity.key(layout)
         for name in library.ops_with_kernel(f"{layout}CPU"):
             library.register(name, _kernel(name, layout), key)
         library.register_fallback(refuse, key)

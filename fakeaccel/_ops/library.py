@@ -7,13 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 
-DEVICE = "PrivateUse1"
-
-_actions: Any = eval_frame._FrameAction
-_SKIP = eval_frame._FrameExecStrategy(_actions.SKIP, _actions.SKIP)
+from fakeaccel._bridge.dynamo import hide_from_dynamo
+from fakeaccel._identity import identity
 
 
 @functools.cache
@@ -26,21 +23,14 @@ def of(namespace: str) -> Any:
     return torch._C._dispatch_library("IMPL", namespace, "")
 
 
-def register(name: str, kernel: Callable[..., Any], key: str = DEVICE) -> None:
-    """Make `kernel` the one for the aten op `name`, as in "add.Tensor", at the dispatch key `key`."""
-    of("aten").impl(name, key, hide_from_dynamo(kernel), False)
+def register(name: str, kernel: Callable[..., Any], key: str | None = None) -> None:
+    """Make `kernel` the one for the aten op `name`, as in "add.Tensor", at `key` or else the device's."""
+    of("aten").impl(name, key or identity.key(), hide_from_dynamo(kernel), False)
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:
     """Make `kernel`, which is given the op first, the one for every op without another at `key`."""
     of("_").fallback(key, hide_from_dynamo(kernel), False)
-
-
-def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep dynamo from compiling a function that C++ calls in the middle of compiled code."""
-    if code := getattr(getattr(function, "func", function), "__code__", None):
-        eval_frame.set_code_exec_strategy(code, _SKIP)
-    return function
 
 
 def ops_with_kernel(key: str) -> list[str]:
@@ -74,5 +64,6 @@ def kernel_at(name: str, key: str) -> Callable[..., Any]:
     return functools.partial(handle.redispatch_boxed, key_set(key))
 
 
+@functools.cache
 def key_set(key: str) -> torch._C.DispatchKeySet:
     return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))

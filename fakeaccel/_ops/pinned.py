@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
 from fakeaccel._ops import library
+from fakeaccel._registry import Changes, patch
 
 # No tensor carries this key, so its kernels run only in a thread that includes it.
 _SCOPE_KEY = "TESTING_ONLY_GenericMode"
-
-_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,29 +25,25 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
         raise RuntimeError("Only dense CPU tensors can be pinned")
     if tensor.layout is not torch.strided:
         return tensor.pin_memory()
-    _storages.add(tensor.untyped_storage())
+    machine.pinned.add(tensor.untyped_storage())
     return tensor
 
 
 def is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
-    if not _storages or not tensor.is_cpu or (device is not None and device.type != machine.settings.name):
+    if not machine.pinned or not tensor.is_cpu or (device is not None and not identity.is_ours(device)):
         return False
     storage = tensor.untyped_storage()
-    if storage in _storages:
+    if storage in machine.pinned:
         return True
     # It may have come back from numpy, as a storage of its own over pinned bytes.
     return not storage.resizable() and any(
-        0 <= storage.data_ptr() - each.data_ptr() < each.nbytes() for each in list(_storages)
+        0 <= storage.data_ptr() - each.data_ptr() < each.nbytes() for each in list(machine.pinned)
     )
 
 
-def pinned_storages() -> list[torch.UntypedStorage]:
-    return list(_storages)
-
-
 def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    if device is not None and device.type != machine.settings.name:
-        raise RuntimeError(f"cannot pin memory for {device.type}: the accelerator is {machine.settings.name}")
+    if device is not None and not identity.is_ours(device):
+        raise RuntimeError(f"cannot pin memory for {device.type}: the accelerator is {identity.name}")
 
     return pin(tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor))
 
@@ -66,9 +62,12 @@ def _allocate(name: str, *args: Any, pin_memory: bool | None = None, **options: 
     return pin(tensor) if pin_memory else tensor
 
 
-def register() -> None:
+@patch("torch", "CPU's kernels for pinning ask the device's C++ hooks for an allocator.")
+def pinned_memory(module: ModuleType, change: Changes) -> None:
     library.register("is_pinned", is_pinned, "CPU")
     library.register("_pin_memory", _pin_memory, "CPU")
+    change.note("the kernels of aten::is_pinned and aten::_pin_memory at CPU")
     for name in ("empty.memory_format", "empty_strided"):
         library.register(name, functools.partial(_allocate, name), _SCOPE_KEY)
     library.register_fallback(torch.library.fallthrough_kernel, _SCOPE_KEY)
+    change.note(f"the dispatch key {_SCOPE_KEY}")

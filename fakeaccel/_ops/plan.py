@@ -65,12 +65,14 @@ class Plan:
         self.returned = tuple(_source(each, arguments) for each in returns)
         self.one_new_tensor = dense and self.returned == (None,) and str(returns[0].type) == "Tensor"
         # torch leaves the version counters of an in-place foreach op to its kernel.
-        self.bumped = self.name.startswith("_foreach_") and self.name.endswith("_")
+        self.bumps_versions = self.name.startswith("_foreach_") and self.name.endswith("_")
 
         self.generator = (len(arguments), "generator") if seeded else _find(arguments, "Generator")
         self.device = _find(arguments, "Device")
-        self.spares = writes.depends_on_call(op)
-        self.unusual = bool(self.keywords or self.generator or self.device or self.spares)
+        self.has_conditional_writes = writes.depends_on_call(op)
+        self.needs_slow_path = bool(
+            self.keywords or self.generator or self.device or self.has_conditional_writes
+        )
 
 
 def _holds(argument: Any, kind: str) -> bool:

@@ -1,4 +1,4 @@
-"""Lending a tensor to a kernel that may change its shape, as one does with `out=`."""
+"""Outputs whose shape a kernel may change, as it may that of `out=`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fakeaccel._machine.storages import lay_out
 from fakeaccel._machine.tensors import CPU, alias, copy_bits, geometry_of
 
 
-class Loan:
+class ResizableOutput:
     """A CPU tensor that stands in for a device tensor during one call."""
 
     __slots__ = ("geometry", "host", "in_place", "region", "tensor")
@@ -32,28 +32,28 @@ class Loan:
 
     @staticmethod
     def call(
-        function: Callable[..., Any], hosts: list[Any], kwargs: dict[str, Any], loans: list[Loan]
+        function: Callable[..., Any], hosts: list[Any], kwargs: dict[str, Any], outputs: list[ResizableOutput]
     ) -> Any:
         try:
             result = function(*hosts, **kwargs)
         except RuntimeError as error:
             if "not resizable" not in str(error):
                 raise
-            copies = {id(loan.host): loan.detach() for loan in loans}
+            copies = {id(output.host): output.use_copy() for output in outputs}
             hosts, kwargs = pytree.tree_map(lambda each: copies.get(id(each), each), (hosts, kwargs))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the first attempt has given them
                 result = function(*hosts, **kwargs)
-        for loan in loans:
-            loan.settle()
+        for output in outputs:
+            output.write_back()
         return result
 
-    def detach(self) -> torch.Tensor:
+    def use_copy(self) -> torch.Tensor:
         """Stand in with a copy, which can grow."""
         self.host, self.in_place = borrow(self.tensor).clone(), False
         return self.host
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         """Give the device tensor the shape and the values that the kernel left in the CPU one."""
         host, tensor = self.host, self.tensor
         copy_bits(host, tensor)  # linalg.lu_solve leaves its result conjugated lazily
@@ -67,7 +67,7 @@ class Loan:
         if target.data_ptr() != host.data_ptr():
             target.copy_(host)
 
-    def account(self, activity: Activity, writes: list[Region]) -> None:
+    def update_written_region(self, activity: Activity[object], writes: list[Region]) -> None:
         """If the kernel reshaped the tensor, count its new region as the one that was written."""
         if (region := region_of(self.tensor)) is not self.region:
             writes[:] = [region if each is self.region else each for each in writes]

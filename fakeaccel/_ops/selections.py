@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from fakeaccel._machine.memory import Geometry, Region
+from fakeaccel._machine.memory import Region
+from fakeaccel._machine.selection import Selection
 from fakeaccel._machine.state import local
 
 _MAX_INDICES = 2**14  # beyond this, the op counts as touching its whole argument
@@ -34,30 +35,6 @@ _SELECTORS = {
 }
 
 
-class Selection:
-    """The elements of one region that one kernel touches. They are worked out only if a race is suspected."""
-
-    __slots__ = ("_pick", "_region")
-
-    def __init__(self, region: Region, pick: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._region = id(region.allocation), region.geometry  # it must not keep the bytes alive
-        self._pick = pick
-
-    def narrows(self, allocation: object, geometry: Geometry) -> bool:
-        return self._region == (id(allocation), geometry)
-
-    def mask(self) -> torch.Tensor:
-        """A flat CPU tensor that is true for each element that is touched."""
-        shape = self._region[1][1]
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            mask = torch.zeros(shape, dtype=torch.bool, device="cpu").flatten()
-            try:
-                mask[self._pick(torch.arange(len(mask), device="cpu").view(shape)).flatten()] = True
-            except (IndexError, RuntimeError):  # the kernel itself says what is wrong with its index
-                mask.zero_()
-        return mask
-
-
 def selector_of(op: OpOverload) -> Selector | None:
     return _SELECTORS.get(op._opname)
 
@@ -73,7 +50,9 @@ def select(selector: Selector, hosts: list[Any], regions: list[Region]) -> Selec
         return None
     copies = [each if each is None else each.clone() for each in indices]
     arguments = *others, copies if isinstance(index, list) else copies[0]
-    return Selection(regions[0], functools.partial(_pick, selector.read, arguments))
+    return Selection(
+        regions[0].allocation, regions[0].geometry, functools.partial(_pick, selector.read, arguments)
+    )
 
 
 def _pick(

@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._machine.memory import is_host_out_of_memory
-from fakeaccel._machine.state import machine
+from fakeaccel._identity import identity
+from fakeaccel._machine.allocator import is_host_out_of_memory
 from fakeaccel._machine.streams import Timeline
 
 QUANTIZED = "torch cannot make a quantized tensor on a Python device"
@@ -31,7 +31,7 @@ _CPU_LACKS = ("not implemented for '", "Unsupported dtype", "FFT doesn't support
 
 def reason(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Why `op`, which has no kernel on the device, cannot run."""
-    name = machine.settings.name
+    name = identity.name
     opening = f"Could not run '{op.name()}' on the {name} device"
     if op.namespace != "aten":
         return (
@@ -53,7 +53,7 @@ def explain(error: RuntimeError, op: OpOverload, stream: Timeline) -> RuntimeErr
         return stream.allocator.out_of_memory(f"Tried to allocate the result of `{op._opname}`")
     if any(phrase in str(error) for phrase in _CPU_LACKS):
         return UnsupportedError(
-            f"{error}: the {machine.settings.name} device computes `{op._opname}` with torch's CPU kernel, "
+            f"{error}: the {identity.name} device computes `{op._opname}` with torch's CPU kernel, "
             f"and has its dtypes.\n  at {describe(user_site())}"
         )
     return error

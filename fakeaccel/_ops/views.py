@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fakeaccel._errors import DeviceMismatchError
-from fakeaccel._machine.activity import RECORD
+from fakeaccel._identity import identity
 from fakeaccel._machine.regions import region_of
-from fakeaccel._machine.state import local, machine
+from fakeaccel._machine.state import channels, local
 from fakeaccel._machine.storages import allocate, grow, lay_out
 from fakeaccel._ops import library
 
@@ -69,13 +69,12 @@ def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     timeline = local.context.find_stream(stream)
     # FSDP records a stream on a tensor whose storage it has freed.
     if tensor.untyped_storage().nbytes():
-        reads = [region_of(tensor)]
-        RECORD.end(RECORD.begin("record_stream", timeline, reads), reads)
+        channels.record_stream(timeline, [region_of(tensor)])
 
 
 def can_share_data(tensor: Tensor, source: Tensor) -> bool:
     """Whether `tensor.data = source` may work in place, which `Module.to` needs to keep weights tied."""
-    devices = {tensor.device.type, source.device.type} - {"cpu", machine.settings.name}
+    devices = {tensor.device.type, source.device.type} - {"cpu", identity.name}
     return not devices and _kind(tensor) == _kind(source)
 
 

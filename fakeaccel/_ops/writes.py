@@ -13,7 +13,7 @@ from fakeaccel._machine.regions import region_of
 from fakeaccel._ops import library
 
 # Given a call's arguments by name, those that it only reads this time.
-Spared = Callable[[Mapping[str, Any]], list[Any]]
+Unwritten = Callable[[Mapping[str, Any]], list[Any]]
 
 # These update the running statistics without saying so.
 _ALSO_WRITE = {
@@ -41,21 +41,21 @@ def _gradients(given: Mapping[str, Any]) -> list[Any]:
     return list(given["grads"]) if given.get("grad_scale") is None else []
 
 
-_SPARED: dict[str, Spared] = {
+_UNWRITTEN: dict[str, Unwritten] = {
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit"), _statistics),
     **dict.fromkeys(("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"), _gradients),
 }
 
 
 def depends_on_call(op: OpOverload) -> bool:
-    return op._opname in _SPARED
+    return op._opname in _UNWRITTEN
 
 
-def spare(
+def demote_unwritten(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], reads: list[Region], writes: list[Region]
 ) -> None:
     """Move from `writes` to `reads` the regions that this call leaves as they are."""
-    for tensor in _SPARED[op._opname](library.by_name(op, args, kwargs)):
+    for tensor in _UNWRITTEN[op._opname](library.by_name(op, args, kwargs)):
         if tensor is not None and (region := region_of(tensor)) in writes:
             writes.remove(region)
             reads.append(region)

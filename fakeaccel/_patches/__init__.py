@@ -1,4 +1,4 @@
-"""Every change that fakeaccel makes to torch outside the dispatcher, one subject to a module."""
+"""The patches that supply what a C++ backend would, one subject to a module."""
 
 from fakeaccel._patches import (  # noqa: F401 (importing a module registers its patches)
     accelerator,
@@ -8,6 +8,7 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     ddp,
     device_tests,
     engine,
+    exemptions,
     futures,
     generator,
     pinning,
@@ -20,6 +21,3 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     stores,
     streams,
 )
-from fakeaccel._registry import PATCHES, activate
-
-__all__ = ["PATCHES", "activate"]

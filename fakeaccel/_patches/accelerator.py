@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.state import local, machine
 from fakeaccel._module import devices, memory, streams
-from fakeaccel._ops.library import hide_from_dynamo
 from fakeaccel._profiles.profile import DTYPES
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 def _capability(index: int) -> dict[str, Any]:
@@ -47,9 +47,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 @patch("torch.accelerator", "A Python guard has one device, no streams and no allocator to ask.")
-def accelerator_functions(module: Any) -> None:
+def accelerator_functions(module: Any, change: Changes) -> None:
     for name, function in _FUNCTIONS.items():
         if hasattr(torch._C, f"_accelerator_{name}"):
             # An object of its own, or dynamo's rule for this name would cover the device module's too.
-            setattr(torch._C, f"_accelerator_{name}", functools.partial(hide_from_dynamo(function)))
-    module.Graph.__new__ = _refuse_graphs
+            change.replace(torch._C, f"_accelerator_{name}", functools.partial(hide_from_dynamo(function)))
+    change.replace(module.Graph, "__new__", _refuse_graphs)

@@ -8,11 +8,17 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
 from fakeaccel._module import devices, memory, streams
-from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
+# They stand in for C++, which dynamo does not enter either.
+_OPAQUE = (
+    *("_identity", "_registry", "_bridge", "_profiles", "_machine", "_ops", "_module", "_checks"),
+    *("_patches.accelerator", "_patches.streams"),
+)
 _DEVICE_FUNCTIONS = (
     *("current_device", "set_device", "device_count", "get_device_properties"),
     *("is_available", "is_bf16_supported", "synchronize"),
@@ -31,23 +37,17 @@ def _current_stream(device: Any = None) -> torch.Stream:
 
 
 @patch("torch._dynamo", "dynamo traces streams and devices through an interface that each backend registers.")
-def dynamo_interface(module: Any) -> None:
+def dynamo_interface(module: Any, change: Changes) -> None:
     from torch._dynamo import device_interface, trace_rules
 
-    for package in (
-        "_bridge",
-        "_machine",
-        "_ops",
-        "_module",
-        "_checks",
-        "_patches.accelerator",
-        "_patches.streams",
-    ):
-        trace_rules.add(f"fakeaccel.{package}")  # they stand in for C++, which dynamo does not enter either
+    for package in _OPAQUE:
+        trace_rules.add(f"fakeaccel.{package}")
+    change.claim(trace_rules, "SKIP_DIRS", "SKIP_DIRS_RE")
     # For the streams and events of compiled code, it would go around our classes to the C types.
-    module.utils.build_stream = functools.partial(_build, "Stream")
-    module.utils.build_event = functools.partial(_build, "Event")
-    module.utils.get_current_stream = module.guards.get_current_stream = _current_stream
+    change.add(module.utils, "build_stream", functools.partial(_build, "Stream"))
+    change.add(module.utils, "build_event", functools.partial(_build, "Event"))
+    for holder in (module.utils, module.guards):
+        change.add(holder, "get_current_stream", _current_stream)
     module.allow_in_graph(streams.stream)
 
     module.substitute_in_graph(streams.current_stream, skip_signature_check=True)(_current_stream)
@@ -70,16 +70,18 @@ def dynamo_interface(module: Any) -> None:
     namespace |= {"device": devices.device, "Stream": streams.Stream, "Event": streams.Event}
     namespace["Worker"] = type("Worker", (), dict(namespace))
     interface = type("Interface", (device_interface.DeviceInterface,), namespace)
-    name = machine.settings.name
+    name = identity.name
     for device in (name, *(f"{name}:{index}" for index in range(machine.settings.device_count))):
         device_interface.register_interface_for_device(device, interface)
+    change.claim(device_interface, "device_interfaces")
+    change.note("dynamo's rules for the device module's `stream` and `current_stream`")
 
 
 @patch(
     "torch._inductor.compile_fx",
     "Inductor cannot generate code for the device, so AOTAutograd alone serves it.",
 )
-def default_backend(module: Any) -> None:
+def default_backend(module: Any, change: Changes) -> None:
     original = module.compile_fx
 
     @functools.wraps(original)
@@ -90,7 +92,7 @@ def default_backend(module: Any) -> None:
             return original(graph, example_inputs, *args, **kwargs)
         return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
 
-    module.compile_fx = compile_fx
+    change.replace(module, "compile_fx", compile_fx)
 
 
 def _stream_of(node: torch.fx.Node) -> int | None:
@@ -118,7 +120,7 @@ def _uses_device(graph: Any, inputs: Any) -> bool:
     nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
     values = [inputs, *(node.meta.get("example_value", node.meta.get("val")) for node in nodes)]
     return any(
-        isinstance(leaf, torch.Tensor) and leaf.device.type == machine.settings.name
+        isinstance(leaf, torch.Tensor) and identity.is_ours(leaf.device)
         for leaf in pytree.tree_leaves(values)
     )
 
@@ -133,10 +135,10 @@ def _supports_strides(device: object) -> bool:
 
 
 @patch("torch._subclasses.fake_impls", _STRIDES)
-def fake_tensor_strides(module: Any) -> None:
-    module.is_noncontiguous_supported = _supports_strides
+def fake_tensor_strides(module: Any, change: Changes) -> None:
+    change.replace(module, "is_noncontiguous_supported", _supports_strides, required=False)
 
 
 @patch("torch._refs", _STRIDES)
-def decomposition_strides(module: Any) -> None:
-    module.is_noncontiguous_supported = _supports_strides
+def decomposition_strides(module: Any, change: Changes) -> None:
+    change.replace(module, "is_noncontiguous_supported", _supports_strides, required=False)

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from fakeaccel._bridge.builtins import replace
-from fakeaccel._machine.state import local, machine
+from fakeaccel._identity import identity
+from fakeaccel._machine.state import local
 from fakeaccel._ops import sparse
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 _FUNCTIONS = ("tensor", "as_tensor", "asarray", *sparse.CONSTRUCTORS)
 _HAS_DEVICE = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 
 
 def _with_index(value: Any) -> Any:
-    name = machine.settings.name
+    name = identity.name
     if (type(value) is str and value == name) or (
         type(value) is torch.device and value == torch.device(name)
     ):
@@ -27,7 +28,7 @@ def _with_index(value: Any) -> Any:
 @patch(
     "torch", "C++ resolves a device without an index by asking the guard, and a Python guard always says 0."
 )
-def current_device(module: Any) -> None:
+def current_device(module: Any, change: Changes) -> None:
     def wrap(original: Any) -> Any:
         def convert(*args: Any, **kwargs: Any) -> Any:
             if local.index:
@@ -42,7 +43,7 @@ def current_device(module: Any) -> None:
             with torch._C.DisableTorchFunction():
                 device = self.device
             takes_device = original.__name__ != "new" or not (args and isinstance(args[0], _HAS_DEVICE))
-            if device.type == machine.settings.name and takes_device and kwargs.get("device") is None:
+            if identity.is_ours(device) and takes_device and kwargs.get("device") is None:
                 kwargs["device"] = device
             return original(self, *args, **kwargs)
 
@@ -50,13 +51,13 @@ def current_device(module: Any) -> None:
 
     def wrap_cast(original: Any) -> Any:
         def cast(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            name, wanted = machine.settings.name, args[0] if args else kwargs.get("dtype")
+            name, wanted = identity.name, args[0] if args else kwargs.get("dtype")
             named = isinstance(wanted, str) and wanted.startswith(f"torch.{name}.")
             moved = self.to(name) if named and local.index and self.device.type != name else self
             return original(moved, *args, **kwargs)
 
         return cast
 
-    replace((), ("type",), wrap_cast)
-    replace(_FUNCTIONS, ("to",), wrap)
-    replace((), ("new", "new_tensor"), wrap_constructor)
+    replace(change, (), ("type",), wrap_cast)
+    replace(change, _FUNCTIONS, ("to",), wrap)
+    replace(change, (), ("new", "new_tensor"), wrap_constructor)

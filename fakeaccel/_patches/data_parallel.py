@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakeaccel._machine.state import index_of, machine
+from fakeaccel._identity import identity
+from fakeaccel._machine.state import index_of
 from fakeaccel._module import streams as device_streams
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 def _device(index: int | None) -> torch.device:
-    return torch.device("cpu") if index == -1 else torch.device(machine.settings.name, index_of(index))
+    return torch.device("cpu") if index == -1 else torch.device(identity.name, index_of(index))
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
@@ -71,11 +72,11 @@ def _gather_out(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
 
 
 @patch("torch.nn.parallel.comm", "`DataParallel` scatters, broadcasts and gathers through CUDA's C++.")
-def data_parallel_copies(module: Any) -> None:
+def data_parallel_copies(module: Any, change: Changes) -> None:
     functions: tuple[Callable[..., Any], ...] = (
         *(_broadcast, _broadcast_out, _broadcast_coalesced),
         *(_scatter, _scatter_out, _gather, _gather_out),
     )
     if not torch.cuda.is_available():  # where it is, DataParallel uses CUDA whatever else is there
         for function in functions:
-            setattr(torch._C, function.__name__, function)
+            change.add(torch._C, function.__name__, function)

@@ -1,4 +1,4 @@
-"""DistributedDataParallel, whose reducer asks C++ for pinned memory."""
+"""DistributedDataParallel, whose reducer is C++."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import functools
 import weakref
 from typing import Any
 
+from fakeaccel._collectives.futures import CompressingReducers
 from fakeaccel._machine.state import local
 from fakeaccel._ops.pinned import pinned_allocation
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 class _PinnedBackward:
@@ -24,7 +25,7 @@ class _PinnedBackward:
 
 
 @patch("torch.nn.parallel.distributed", "The reducer pins its map of unused parameters with a C++ allocator.")
-def ddp_pinned_memory(module: Any) -> None:
+def ddp_pinned_memory(module: Any, change: Changes) -> None:
     original = module.DistributedDataParallel._ddp_init_helper
 
     @functools.wraps(original)
@@ -36,4 +37,18 @@ def ddp_pinned_memory(module: Any) -> None:
             scopes.append(scope := _PinnedBackward())
         scope.models.add(self)
 
-    module.DistributedDataParallel._ddp_init_helper = init_helper
+    change.replace(module.DistributedDataParallel, "_ddp_init_helper", init_helper)
+
+
+@patch("torch.distributed", "The reducer's C++ hook for half precision takes only a future that is complete.")
+def ddp_builtin_hooks(module: Any, change: Changes) -> None:
+    if not module.is_available():
+        return
+    original = module._register_builtin_comm_hook
+
+    def register(reducer: object, comm_hook_type: object) -> None:
+        original(reducer, comm_hook_type)
+        if comm_hook_type == module.BuiltinCommHookType.FP16_COMPRESS:
+            local.context.parts[CompressingReducers].add(reducer)
+
+    change.replace(module, "_register_builtin_comm_hook", register)

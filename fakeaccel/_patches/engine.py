@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._bridge.guard import guard
 from fakeaccel._machine.state import local
 from fakeaccel._ops.backward import forward_streams, other_threads_streams
-from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 class _Engine(torch._C._ImperativeEngine):
@@ -44,6 +44,6 @@ class _Engine(torch._C._ImperativeEngine):
     "torch.autograd",
     "The engine has a queue for device 0 alone, knows no streams, and aborts on an exception in a hook.",
 )
-def autograd_engine(module: Any) -> None:
+def autograd_engine(module: Any, change: Changes) -> None:
     hide_from_dynamo(_Engine.run_backward)
-    module.Variable._execution_engine = _Engine()
+    change.replace(module.Variable, "_execution_engine", _Engine())

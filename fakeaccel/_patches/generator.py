@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.generators import DeviceGenerator
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import index_of, machine
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 @patch("torch", "`torch.Generator(device)` asks C++ hooks that a Python backend cannot supply.")
-def generator_constructor(module: Any) -> None:
+def generator_constructor(module: Any, change: Changes) -> None:
     generator_type = module.Generator
     metaclass = type(generator_type)
     if metaclass is type:
@@ -22,9 +22,9 @@ def generator_constructor(module: Any) -> None:
     def __call__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if cls is generator_type and len(args) + len(kwargs) == 1:
             given = args[0] if args else kwargs.get("device")
-            if given is not None and (device := torch.device(given)).type == machine.settings.name:
+            if given is not None and (device := torch.device(given)).type == identity.name:
                 index_of(device)
-                return DeviceGenerator.on(device)
+                return machine.generators.create(device)
         return construct(cls, *args, **kwargs)
 
-    metaclass.__call__ = __call__
+    change.replace(metaclass, "__call__", __call__)

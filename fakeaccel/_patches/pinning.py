@@ -6,7 +6,7 @@ from typing import Any
 
 from fakeaccel._bridge.builtins import replace
 from fakeaccel._ops import pinned, sparse
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 _FUNCTIONS = (
     *("empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "rand", "randn", "randint"),
@@ -21,7 +21,7 @@ _METHODS = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full
 @patch(
     "torch", "`pin_memory=True` asks for a C++ allocator. Overriding CPU's `empty` would slow all CPU code."
 )
-def pinned_factories(module: Any) -> None:
+def pinned_factories(module: Any, change: Changes) -> None:
     def wrap(original: Any) -> Any:
         def factory(*args: Any, **kwargs: Any) -> Any:
             if "pin_memory" in kwargs and kwargs["pin_memory"] is True:
@@ -30,4 +30,4 @@ def pinned_factories(module: Any) -> None:
 
         return factory
 
-    replace(_FUNCTIONS + sparse.CONSTRUCTORS, _METHODS, wrap)
+    replace(change, _FUNCTIONS + sparse.CONSTRUCTORS, _METHODS, wrap)

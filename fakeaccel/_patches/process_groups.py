@@ -6,14 +6,34 @@ import functools
 import sys
 from typing import Any
 
-from fakeaccel._registry import patch
+from fakeaccel._identity import identity
+from fakeaccel._registry import Changes, patch
+
+
+def _create(options: Any, backend_options: Any) -> Any:
+    from fakeaccel._collectives.creation import create
+
+    return create(options, backend_options)
+
+
+@patch("torch.distributed.distributed_c10d", "It makes our backend the device's own.")
+def collective_backend(module: Any, change: Changes) -> None:
+    backends = module.Backend
+    backends.register_backend(identity.backend, _create, extended_api=True, devices=[identity.name])
+    backends.default_device_backend_map[identity.name] = identity.backend
+    change.claim(backends, identity.backend.upper(), "_plugins", "backend_list", "backend_capability")
+    change.claim(backends, "backend_type_map", "default_device_backend_map")
+    # torch's own flight recorder would keep every rank's calls in one buffer, at a cost on each.
+    if hasattr(module, "_FR_SELF_RECORDING_BACKENDS"):
+        module._FR_SELF_RECORDING_BACKENDS.add(identity.backend)
+        change.claim(module, "_FR_SELF_RECORDING_BACKENDS")
 
 
 @patch(
     "torch.distributed.distributed_c10d",
     "A Python group loses its CPU side and its device_id, and is not told of a new_group without it.",
 )
-def group_creation(module: Any) -> None:
+def group_creation(module: Any, change: Changes) -> None:
     original = module._new_process_group_helper
 
     @functools.wraps(original)
@@ -22,11 +42,12 @@ def group_creation(module: Any) -> None:
 
         return new_group(original, *args, **options)
 
-    module._new_process_group_helper = new_process_group_helper
+    change.replace(module, "_new_process_group_helper", new_process_group_helper)
+    change.claim(module, "_pg_map", "_pg_backend_config")
 
 
 @patch("torch.distributed", "torch makes one call of a batch by its group's class, and not by its device.")
-def transfer_batches(module: Any) -> None:
+def transfer_batches(module: Any, change: Changes) -> None:
     if not module.is_available():
         return
     c10d = module.distributed_c10d
@@ -54,7 +75,9 @@ def transfer_batches(module: Any) -> None:
             work = group._end_coalescing(device)
         return [work]
 
-    module.batch_isend_irecv = c10d.batch_isend_irecv = batch_isend_irecv
+    for holder in (module, c10d):
+        change.replace(holder, "batch_isend_irecv", batch_isend_irecv)
     if functional := sys.modules.get("torch.distributed._functional_collectives"):  # dynamo goes by its table
         remaps = functional.traceable_collective_remaps
         remaps[batch_isend_irecv] = remaps[original]
+        change.claim(functional, "traceable_collective_remaps")

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fakeaccel._ranks.isolation import profiling
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 @patch("torch.autograd.profiler", "A process has one profiler, and crashes if two ranks use it at once.")
-def one_profiler(module: Any) -> None:
+def one_profiler(module: Any, change: Changes) -> None:
     def exclusive(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,4 +27,4 @@ def one_profiler(module: Any) -> None:
 
     # A schedule goes on to the later steps even when the first was refused.
     for name in ("_prepare_trace", "_start_trace", "__exit__"):
-        setattr(module.profile, name, exclusive(getattr(module.profile, name)))
+        change.replace(module.profile, name, exclusive(getattr(module.profile, name)))

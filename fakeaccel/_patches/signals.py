@@ -8,27 +8,24 @@ to be in Python code, or stuck in one call.
 from __future__ import annotations
 
 import _thread
-import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._bridge.guard import guard
-from fakeaccel._bridge.sites import is_user_file
+from fakeaccel._bridge.guesses import is_in_kernel, is_in_users_code
 from fakeaccel._machine.state import machine
-from fakeaccel._ops.library import hide_from_dynamo
-from fakeaccel._registry import patch
+from fakeaccel._ranks.isolation.sleep import plain_sleep
+from fakeaccel._ranks.waiting import is_waiting
+from fakeaccel._registry import Changes, patch
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_KERNEL_CODE = (__file__, *(os.path.join(_PACKAGE, name, "") for name in ("_bridge", "_machine", "_ops")))
-_CLEANUPS = ("__enter__", "__exit__", "__del__")
 _NUDGE = getattr(signal, "SIGURG", None)  # ignored by default, so a late one is harmless
 _NUDGE_SECONDS = 0.02
-_PATIENCE = 10  # nudges for which to wait for the user's own code, rather than raise in torch's
+_NUDGES_FOR_USER = 10  # nudges for which to wait for the user's own code, rather than raise in torch's
 
 _set_handler, _get_handler = signal.signal, signal.getsignal
 
@@ -52,7 +49,7 @@ class _Held:
 
     def nudge(self, main_thread: int) -> None:
         while _Held.current is self:
-            time.sleep(_NUDGE_SECONDS)
+            plain_sleep(_NUDGE_SECONDS)
             if _Held.current is self and _NUDGE:
                 signal.pthread_kill(main_thread, _NUDGE)
 
@@ -62,23 +59,10 @@ class _Held:
         return self.error.with_traceback(None)
 
 
-def _is_within(frame: FrameType | None, functions: tuple[str, ...] = ()) -> bool:
-    """Whether a kernel of ours, or one of `functions`, is on the stack."""
-    while frame is not None:
-        if frame.f_code.co_filename.startswith(_KERNEL_CODE) or frame.f_code.co_name in functions:
-            return True
-        frame = frame.f_back
-    return False
-
-
 def _on_event(frame: FrameType, event: str, arg: object) -> None:
     if (held := _Held.current) is None:
         return
-    if held.nudges > _PATIENCE:
-        ready = not _is_within(frame)
-    else:
-        ready = is_user_file[frame.f_code.co_filename] and not _is_within(frame, _CLEANUPS)
-    if ready:
+    if is_in_users_code(frame) or (held.nudges > _NUDGES_FOR_USER and not is_in_kernel(frame)):
         raise held.release()
 
 
@@ -88,13 +72,8 @@ def _on_nudge(signum: int, frame: FrameType | None) -> None:
     idle, held.guard_calls = held.guard_calls == guard.calls, guard.calls
     held.nudges += 1
     # With no call to the guard since the last nudge, this is a blocking call or a bare loop.
-    if idle and frame and (not _is_within(frame) or (held.nudges > _PATIENCE and _is_waiting(frame))):
+    if idle and frame and (not is_in_kernel(frame) or (held.nudges > _NUDGES_FOR_USER and is_waiting())):
         raise held.release()
-
-
-def _is_waiting(frame: FrameType) -> bool:
-    """Whether a kernel has called out of our code, as one does that waits for another rank."""
-    return frame.f_code.co_filename == threading.__file__ or "_collectives" in frame.f_code.co_filename
 
 
 class _Handler:
@@ -118,7 +97,7 @@ def _unwrapped(handler: Any) -> Any:
 
 
 @patch("signal", "An exception from a signal handler, raised while C++ looks up the Python guard, aborts.")
-def signal_handlers(module: Any) -> None:
+def signal_handlers(module: Any, change: Changes) -> None:
     def set_handler(signalnum: int, handler: Any) -> Any:
         return _unwrapped(_set_handler(signalnum, _Handler(handler) if callable(handler) else handler))
 
@@ -127,7 +106,9 @@ def signal_handlers(module: Any) -> None:
 
     for function in (_Handler.__call__, _on_nudge, _on_event):
         hide_from_dynamo(function)
-    module.signal, module.getsignal = set_handler, getsignal
+    change.replace(module, "signal", set_handler)
+    change.replace(module, "getsignal", getsignal)
+    change.note("each handler, which is wrapped; and SIGURG's, while an exception is held back")
     if threading.current_thread() is threading.main_thread():
         for number in signal.valid_signals():
             if callable(handler := _get_handler(number)):

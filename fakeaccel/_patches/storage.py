@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
+from fakeaccel._identity import identity
 from fakeaccel._machine import storages
-from fakeaccel._machine.state import index_of, local, machine
-from fakeaccel._registry import patch
+from fakeaccel._machine.state import index_of, local
+from fakeaccel._registry import Changes, patch
 
 _Base: Any = torch._C.StorageBase
 
 
 def _is_ours(device: Any) -> bool:
-    return device is not None and torch.device(device).type == machine.settings.name
+    return device is not None and torch.device(device).type == identity.name
 
 
 def _allocate(device: Any, nbytes: int) -> torch.UntypedStorage:
@@ -23,7 +24,7 @@ def _allocate(device: Any, nbytes: int) -> torch.UntypedStorage:
 
 
 @patch("torch.storage", "Making a storage needs a C++ allocator, and segfaults without one.")
-def storage_constructor(module: Any) -> None:
+def storage_constructor(module: Any, change: Changes) -> None:
     def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
         if not _is_ours(kwargs.get("device")):
             return _Base.__new__(cls, *args, **kwargs)
@@ -37,12 +38,12 @@ def storage_constructor(module: Any) -> None:
     def new(self: torch.UntypedStorage) -> Any:
         return _allocate(self.device, 0) if _is_ours(self.device) else _Base.new(self)
 
-    module.UntypedStorage.__new__ = staticmethod(__new__)
-    module.UntypedStorage.new = new
+    change.replace(module.UntypedStorage, "__new__", staticmethod(__new__))
+    change.replace(module.UntypedStorage, "new", new)
 
 
 @patch("torch.storage", "A storage over Python's bytes has no C++ allocator to resize it, which FSDP needs.")
-def storage_resize(module: Any) -> None:
+def storage_resize(module: Any, change: Changes) -> None:
     def resize_(self: torch.UntypedStorage, size: int) -> Any:
         if not _is_ours(self.device):
             return _Base.resize_(self, size)
@@ -54,5 +55,5 @@ def storage_resize(module: Any) -> None:
     def resizable(self: torch.UntypedStorage) -> Any:
         return hasattr(self, "allocation") or _Base.resizable(self)
 
-    module.UntypedStorage.resize_ = resize_
-    module.UntypedStorage.resizable = resizable
+    change.replace(module.UntypedStorage, "resize_", resize_)
+    change.replace(module.UntypedStorage, "resizable", resizable)

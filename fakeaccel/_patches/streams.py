@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from fakeaccel._machine.state import local, machine
+from fakeaccel._identity import identity
+from fakeaccel._machine.state import local
 from fakeaccel._module import streams
-from fakeaccel._registry import patch
+from fakeaccel._registry import Changes, patch
 
 
 class _Generic(type):
@@ -34,7 +35,7 @@ def _stand_in(base: type, make: Callable[..., Any]) -> type:
 
 def _make_stream(*args: Any, **kwargs: Any) -> Any:
     plain = torch._C.Stream(*args, **kwargs)
-    if plain.device.type != machine.settings.name:
+    if not identity.is_ours(plain.device):
         return plain
     if len(args) > 1 or {"stream_id", "device_type"} & set(kwargs):
         return streams.Stream._of(local.context.find_stream(plain))
@@ -42,12 +43,12 @@ def _make_stream(*args: Any, **kwargs: Any) -> Any:
 
 
 def _make_event(device: Any = None, **options: bool) -> Any:
-    if device is None or torch.device(device).type == machine.settings.name:
+    if device is None or torch.device(device).type == identity.name:
         return streams.Event(**options)
     return torch._C.Event(device, **options)
 
 
 @patch("torch", "On a Python device, generic `torch.Stream` and `torch.Event` silently do nothing.")
-def generic_streams(module: Any) -> None:
-    module.Stream = _stand_in(torch._C.Stream, _make_stream)
-    module.Event = _stand_in(torch._C.Event, _make_event)
+def generic_streams(module: Any, change: Changes) -> None:
+    change.replace(module, "Stream", _stand_in(torch._C.Stream, _make_stream))
+    change.replace(module, "Event", _stand_in(torch._C.Event, _make_event))

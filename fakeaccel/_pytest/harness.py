@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fakeaccel
-from fakeaccel._machine.state import machine
+from fakeaccel._identity import identity
 from harness import DeviceHarness
 
 
@@ -17,7 +17,7 @@ class Fake(DeviceHarness):
 
     def load(self) -> None:
         fakeaccel.install()
-        self.device_type = machine.settings.name  # FAKEACCEL, or an earlier install(), may have named it
+        self.device_type = identity.name  # FAKEACCEL, or an earlier install(), may have named it
 
     def spawn(self, fn: Callable[..., object], args: tuple[Any, ...] = (), nprocs: int = 2) -> object:
         return fakeaccel.spawn(fn, args, nprocs)

@@ -17,6 +17,8 @@ import fakeaccel
 from fakeaccel._bridge.sites import is_user_file
 from fakeaccel._checks.footprint import Baseline
 from fakeaccel._checks.scopes import Scope
+from fakeaccel._identity import identity
+from fakeaccel._libraries import pytest_items
 from fakeaccel._machine.state import machine
 from fakeaccel._tracebacks import entries_of, family_of, keep, path_of
 
@@ -36,13 +38,13 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_report_header() -> str:
     settings = machine.settings
-    return f"fakeaccel: {settings.device_count} {settings.name} devices, profile {machine.profile.name}"
+    return f"fakeaccel: {settings.device_count} {identity.name} devices, profile {machine.profile.name}"
 
 
 @pytest.fixture(scope="session")
 def device() -> str:
     """The fake device's type, such as "hpu". In a rank, it means that rank's own device."""
-    return machine.settings.name
+    return identity.name
 
 
 @pytest.fixture
@@ -77,7 +79,7 @@ def _fakeaccel_device(request: pytest.FixtureRequest) -> Iterator[None]:
         yield
     # The traceback of a test that failed holds its tensors.
     if baseline and item.stash.get(_PASSED, False):
-        item.funcargs.clear()  # pytest would let go of the fixtures' values only after this
+        pytest_items.pytest_fixture_values.apply(item)
         if leaks := baseline.leaks():
             pytest.fail(f"the test leaked {leaks}", pytrace=False)
 
@@ -94,8 +96,7 @@ def _settings(item: pytest.Item) -> dict[str, Any]:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker and len(marker.args) > 1:
-        if "world_size" not in metafunc.fixturenames:
-            metafunc.fixturenames.append("world_size")
+        pytest_items.pytest_world_size.apply(metafunc)
         metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}_ranks")
 
 
@@ -119,18 +120,15 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     body = item.obj
     if inspect.iscoroutinefunction(body):
         pytest.fail("the ranks marker cannot run an async test", pytrace=False)
-    item.obj = _on_ranks(body, _world_size(item), **marker.kwargs)
-    try:
+    with pytest_items.pytest_body.applied(item, _on_ranks(body, _world_size(item), **marker.kwargs)):
         return (yield)
-    finally:
-        item.obj = body
 
 
 def _on_ranks(body: Callable[..., Any], size: int, seed: int = 0, init: bool = True) -> Callable[..., None]:
     def run_rank(rank: int, arguments: dict[str, Any]) -> None:
         torch.accelerator.set_device_index(rank % machine.settings.device_count)
         if init:
-            dist.init_process_group(machine.settings.backend)
+            dist.init_process_group(identity.backend)
         body(**{name: rank if isinstance(value, _RankOfEach) else value for name, value in arguments.items()})
         if init and dist.is_initialized():
             dist.destroy_process_group()
@@ -150,7 +148,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         for each in family_of(error):
             _shorten(each)
         if error.__traceback__ is not before:
-            call.excinfo = pytest.ExceptionInfo.from_exception(error)
+            pytest_items.pytest_traceback.apply(call, error)
 
 
 def _shorten(error: BaseException) -> None:

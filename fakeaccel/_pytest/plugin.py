@@ -6,16 +6,21 @@ import argparse
 
 import pytest
 
+from fakeaccel._errors import FakeAccelError
+from fakeaccel._settings import SETTINGS
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("fakeaccel", "a fake accelerator for PyTorch")
     group.addoption("--fakeaccel", action="store_true", help="install the fake device before collection")
-    group.addoption("--fakeaccel-profile", metavar="NAME", help="the profile of tests that name no other")
+    for setting in SETTINGS:
+        for option, keywords in setting.options("--fakeaccel-").items():
+            group.addoption(option, **keywords)
+        parser.addini(f"fakeaccel_{setting.name}", setting.help)
     group.addoption(
         "--fakeaccel-leaks", action="store_true", help="fail tests that leave device memory behind"
     )
     parser.addini("fakeaccel", "always run as with --fakeaccel", type="bool", default=False)
-    parser.addini("fakeaccel_profile", "the default of --fakeaccel-profile")
     parser.addini("fakeaccel_leaks", "always run as with --fakeaccel-leaks", type="bool", default=False)
 
 
@@ -30,16 +35,22 @@ def pytest_configure(config: pytest.Config) -> None:
 def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     if config.pluginmanager.has_plugin("fakeaccel-tests"):
         return
+    chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
     if not (options.fakeaccel or config.getini("fakeaccel")):
-        if options.fakeaccel_profile or options.fakeaccel_leaks:
-            raise pytest.UsageError("--fakeaccel-profile and --fakeaccel-leaks need --fakeaccel")
+        if options.fakeaccel_leaks or any(value is not None for value in chosen.values()):
+            raise pytest.UsageError(
+                "options such as --fakeaccel-profile and --fakeaccel-leaks need --fakeaccel"
+            )
         return
-    import fakeaccel
+    for each in SETTINGS:
+        if chosen[each.name] is None and (text := config.getini(f"fakeaccel_{each.name}")):
+            chosen[each.name] = each.parse(str(text))
+    from fakeaccel._install import install_with
 
     try:
-        fakeaccel.install(profile=options.fakeaccel_profile or config.getini("fakeaccel_profile") or None)
-    except fakeaccel.FakeAccelError as error:
+        install_with(**chosen)
+    except FakeAccelError as error:
         raise pytest.UsageError(f"fakeaccel: {error}") from None
-    from fakeaccel._pytest import hooks as pytest_hooks
+    from fakeaccel._pytest import hooks
 
-    config.pluginmanager.register(pytest_hooks, "fakeaccel-tests")
+    config.pluginmanager.register(hooks, "fakeaccel-tests")

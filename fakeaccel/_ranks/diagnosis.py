@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-from torch.distributed import DistBackendError
 
 from fakeaccel._bridge.sites import describe
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError
-from fakeaccel._ranks.pending import Pending
-from fakeaccel._ranks.ranks import Rank, Task, current_rank
+from fakeaccel._ranks.scheduler import Job, Task, current_rank
 from fakeaccel._ranks.wording import name_ranks, table
-
-if TYPE_CHECKING:
-    from fakeaccel._ranks.scheduler import Job
 
 
 def with_seed(error: Exception) -> Exception:
@@ -24,21 +17,19 @@ def with_seed(error: Exception) -> Exception:
     return type(error)(str(error).removesuffix(ending) + ending)
 
 
-def note_origin(error: BaseException, rank: Rank) -> None:
-    """Say on a failure which rank raised it. Python shows such notes from 3.11, and pytest always."""
-    note = f"Raised on rank {rank.number} of {len(rank.job.ranks)}, with seed={rank.job.seed}."
-    vars(error).setdefault("__notes__", []).append(note)
-
-
 def verdict(job: Job) -> tuple[Task, Exception]:
     """The task in which to raise when every rank waits or has ended, and what to raise."""
-    waiting = sorted(job.waiting(), key=lambda task: (task.patience, type(task.awaited) is Pending))
+    waiting = sorted(
+        job.waiting(), key=lambda task: (task.wait_mode, bool(task.awaited and task.awaited.is_proxy))
+    )
     dead = {rank.number for rank in job.ranks if rank.death is not None}
     for task in waiting if dead else ():
         assert task.awaited is not None
         if lost := dead.intersection(task.awaited.absent()):
             message = f"{task.awaited.describe()} has failed: the connection to {name_ranks(lost)} is lost"
-            return task, DistBackendError(f"{message}.\n  at {describe(task.site)}\n{_seed_line(job)}")
+            return task, task.awaited.connection_error(
+                f"{message}.\n  at {describe(task.site)}\n{_seed_line(job)}"
+            )
     for task in {task.awaited.describe(): task for task in reversed(waiting) if task.awaited}.values():
         if task.awaited and (mismatch := task.awaited.disagreement()):
             return task, CollectiveMismatchError(f"{mismatch}\n{_seed_line(job)}")
@@ -52,13 +43,13 @@ def deadlock(job: Job, stuck: Mapping[Task, str] | None = None) -> DeadlockError
     absences: dict[str, tuple[list[int], str]] = {}  # worked out once for all the ranks in a collective
     for task in job.waiting():
         assert task.awaited is not None
-        if type(task.awaited) is Pending and task.rank.completions:
-            continue  # it waits for a future, whose own thread names the call
+        if task.awaited.is_proxy:
+            continue
         what = task.awaited.describe()
         if what not in absences:
             absent = list(task.awaited.absent())
-            is_transfer = getattr(task.awaited, "is_transfer", False)  # whose description names its peer
-            absences[what] = absent, f" for {name_ranks(absent)}," if absent and not is_transfer else ""
+            whom = f" for {name_ranks(absent)}," if absent and not task.awaited.names_absent() else ""
+            absences[what] = absent, whom
         absent, whom = absences[what]
         waits[task.rank.number] = absent or waits.get(task.rank.number, [])
         rows.append((task.rank.number, f"{{waits|wait}} in {what},{whom} at {describe(task.site)}"))

@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
+import itertools
 import operator
 import os
 import runpy
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast, overload
 
 import torch
 
-from fakeaccel._collectives import futures, world
-from fakeaccel._collectives import pending_collectives as flight
 from fakeaccel._errors import DeadlockError, FakeAccelError, RankKilled, UsageError
-from fakeaccel._machine.state import local, machine
-from fakeaccel._machine.streams import finish
-from fakeaccel._ranks import watchdog
-from fakeaccel._ranks.isolation import profiling, signals, threads
-from fakeaccel._ranks.isolation.output import labelled_output
-from fakeaccel._ranks.isolation.process_state import ProcessState
-from fakeaccel._ranks.ranks import Rank, Unwind, here
-from fakeaccel._ranks.scheduler import Job
+from fakeaccel._machine.state import channels, local, machine
+from fakeaccel._ranks import diagnosis, watchdog
+from fakeaccel._ranks.hooks import Hooks
+from fakeaccel._ranks.isolation import output, profiling, sleep
+from fakeaccel._ranks.isolation.process_state import Isolation
+from fakeaccel._ranks.scheduler import Job, Rank, Unwind, here
 from fakeaccel._ranks.waiting import idle
+from fakeaccel._registry import Changes, Scope, patch, registry
 from fakeaccel._settings import SettingsError
 
 T = TypeVar("T")
@@ -81,14 +78,13 @@ def run_script(
     """Run a torchrun script, or a module, as in-process ranks. `argv` are the arguments after its name."""
 
     def run_as_main(rank: int) -> None:
-        sys.argv = [target, *argv]
-        os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_RESTART_COUNT="0", ROLE_RANK=str(rank))
+        script_surroundings.apply(target, argv, rank)
         if module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(target, run_name="__main__")
 
-    with labelled_output() if label else contextlib.nullcontext():
+    with output.labelled_output.applied() if label else contextlib.nullcontext():
         spawn(run_as_main, nprocs=nprocs, seed=seed)
 
 
@@ -98,56 +94,56 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _environment(rank: int, nprocs: int) -> dict[str, str]:
-    per_node = machine.settings.device_count
-    node, local_rank = divmod(rank, per_node)
-    return {
-        "RANK": str(rank),
-        "WORLD_SIZE": str(nprocs),
-        "LOCAL_RANK": str(local_rank),
-        "LOCAL_WORLD_SIZE": str(min(per_node, nprocs - node * per_node)),
-        "GROUP_RANK": str(node),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "29500",
-    }
+@patch("sys", "A script finds its arguments where torchrun puts them.", scope=Scope.JOB, when="with --nproc")
+def script_surroundings(module: Any, change: Changes, target: str, argv: Sequence[str], rank: int) -> None:
+    """It runs in the rank, whose own `sys.argv` and environment end with the job."""
+    change.replace(module, "argv", [target, *argv])
+    os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_RESTART_COUNT="0", ROLE_RANK=str(rank))
+    change.claim(os, "environ")
 
 
-@contextlib.contextmanager
-def _garbage_allowance(nprocs: int) -> Iterator[None]:
-    """Collect only as often as that many processes would, or the collector's time grows with the square."""
-    first, *others = gc.get_threshold()
-    gc.set_threshold(min(first * nprocs, 2**31 - 1), *others)
-    try:
-        yield
-    finally:
-        gc.set_threshold(first, *others)
+@patch("gc", "Many ranks in one heap make the collector's time grow with their square.", scope=Scope.JOB)
+def garbage_allowance(module: Any, change: Changes, job: Job) -> None:
+    """Collect only as often as that many processes would."""
+    first, *others = module.get_threshold()
+    module.set_threshold(min(first * len(job.ranks), 2**31 - 1), *others)
+    change.undo.callback(module.set_threshold, first, *others)
+    change.note("the collector's threshold")
+
+
+def _node_of(rank: int) -> int:
+    # A Gaudi process takes a card for itself, whatever index it then knows that card by.
+    return rank if machine.settings.gaudi else rank // machine.settings.device_count
 
 
 def _run(fn: Callable[..., T], args: Sequence[Any], nprocs: int, seed: int) -> list[T]:
-    with _one_job, world.per_rank(), threads.rank_aware(), signals.relayed(), _garbage_allowance(nprocs):
-        finish(local.context.mark())  # tensors that the ranks are given are ready
-        caller = ProcessState(machine.context)
-        job = Job(seed, caller)
-        for number in range(nprocs):
-            job.ranks.append(rank := Rank(job, number, caller, _environment(number, nprocs)))
-            job.add_task(rank, functools.partial(_live, rank, fn, args), f"rank {number}")
+    job = Job(seed, diagnosis.verdict, lambda rank: isolation.switch_to(rank))
+    for number in range(nprocs):
+        job.ranks.append(rank := Rank(job, number, _node_of(number)))
+        job.add_task(rank, functools.partial(_live, rank, fn, args), f"rank {number}")
+    with _one_job, registry.during(job):
+        if not sleep.imported_sleep.has_run:
+            sleep.imported_sleep.apply()
+        isolation = job.parts[Isolation]
+        channels.finish(local.context.mark())  # tensors that the ranks are given are ready
         try:
             watchdog.supervise(job)
         finally:
             failure = job.failure
             job.fail(Unwind())  # for threads that the ranks have left behind
-            job.switch_to(caller)
+            isolation.switch_to(None)
+            isolation.swaps.clear()
         for thread in job.threads:
             thread.join(_JOIN_SECONDS)
 
-    results = [rank.result for rank in job.ranks]
+    results = [cast(T, rank.result) for rank in job.ranks]
     if failure is None and (death := next((rank.death for rank in job.ranks if rank.death), None)):
         failure = FakeAccelError(str(death)).with_traceback(death.__traceback__)
-    if failure is None or isinstance(failure, DeadlockError | torch.distributed.DistStoreError):
+    if failure is None or isinstance(failure, DeadlockError | torch._C._DistStoreError):
         # The others may have been left waiting for a rank that skipped.
         failure = next((rank.skip for rank in job.ranks if rank.skip), failure)
-    if any(rank.code_caches for rank in job.ranks):
-        torch._dynamo.reset_code_caches()  # dead ranks' entries would count towards dynamo's limit
+    for hook, rank in itertools.product(job.parts[Hooks], job.ranks):
+        hook.rank_released(rank)
     job.dismantle()
     if failure is None:
         return results
@@ -159,9 +155,11 @@ def _run(fn: Callable[..., T], args: Sequence[Any], nprocs: int, seed: int) -> l
 
 def _live(rank: Rank, fn: Callable[..., Any], args: Sequence[Any]) -> None:
     """The life of one rank."""
-    task = rank.tasks[0]
+    task, hooks = rank.tasks[0], rank.job.parts[Hooks]
     try:
         rank.job.check(task)
+        for hook in hooks:
+            hook.rank_started(rank)
         try:
             rank.result = fn(rank.number, *args)
         except SystemExit as request:
@@ -169,21 +167,22 @@ def _live(rank: Rank, fn: Callable[..., Any], args: Sequence[Any]) -> None:
                 raise
         if rank.helpers():
             idle(task, lambda seconds: _join_helpers(rank, seconds), None, "a thread")
-        flight.drain()
-        futures.await_all(rank)
+        for hook in hooks:
+            hook.rank_returned(rank)
     except RankKilled as death:
         rank.death = death
     except _skips() as skip:
         rank.skip = skip  # the others run on, as one of them may yet fail
+    except Exception as error:
+        for hook in hooks:
+            hook.rank_failed(rank, error)
+        raise
     finally:
         profiling.stop_abandoned(rank)
         rank.ended = True
-        rank.state.discarded = len(rank.tasks) == 1
-        finish(rank.context.mark())
-        if groups := rank.world.get("pg_map"):
-            for group in groups:
-                group.abort()
-            world.forget_groups(rank)
+        channels.finish(rank.context.mark())
+        for hook in hooks:
+            hook.rank_ended(rank)
 
 
 def _skips() -> tuple[type[BaseException], ...]:
@@ -196,6 +195,6 @@ def _join_helpers(rank: Rank, seconds: float) -> bool:
     """Whether the threads that would keep a process from exiting have nothing more to do."""
     for task in rank.helpers():
         if not task.thread.daemon and (task.awaited or watchdog.may_act(task)):
-            threads.sleep(seconds)
+            sleep.plain_sleep(seconds)
             return False
     return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 
-# Guards every hub and the scheduler: threads that a rank starts run beside the rank with the baton.
+# Guards the scheduler and all that ranks wait for: a rank's own threads run beside the rank whose turn it is.
 LOCK = threading.RLock()
 
 
@@ -13,6 +13,8 @@ class Pending:
     """Something that is not done yet."""
 
     __slots__ = ("done", "error", "wakers")
+
+    is_proxy = False  # whether it stands for another wait of the same rank, which says more
 
     def __init__(self) -> None:
         self.done = False
@@ -33,6 +35,14 @@ class Pending:
     def absent(self) -> Sequence[int]:
         """The ranks that have yet to act, where that is known."""
         return ()
+
+    def names_absent(self) -> bool:
+        """Whether `describe` says which ranks those are."""
+        return False
+
+    def connection_error(self, message: str) -> Exception:
+        """What to raise when one of those ranks has died."""
+        return ConnectionError(message)
 
     def disagreement(self) -> str | None:
         """How the ranks that have acted so far disagree, if they do."""

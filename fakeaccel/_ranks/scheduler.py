@@ -1,44 +1,120 @@
-"""The baton: one in-process rank runs at a time, and a seed decides which is next."""
+"""The scheduler: one in-process rank runs at a time, and a seed decides which is next."""
 
 from __future__ import annotations
 
 import collections
+import enum
 import functools
+import os
 import random
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from fakeaccel._bridge.sites import user_site
+from fakeaccel._bridge.sites import Site, user_site
 from fakeaccel._errors import RankKilled
-from fakeaccel._machine.state import local, machine
-from fakeaccel._ranks import diagnosis
-from fakeaccel._ranks.isolation.process_state import ProcessState
+from fakeaccel._machine.parts import Parts
+from fakeaccel._machine.state import Context, local
 from fakeaccel._ranks.pending import LOCK, Pending
-from fakeaccel._ranks.ranks import Patience, Rank, Task, Unwind, here
+from fakeaccel._registry import Changes, Scope, patch
+from fakeaccel._tracebacks import add_note
 
 _start_thread = threading.Thread.start
 
 
-class Job:
-    """One run of some in-process ranks."""
+class Unwind(BaseException):
+    """Ends a rank after another has failed. It is no `Exception`, so that retry loops let it through."""
 
-    def __init__(self, seed: int, caller: ProcessState) -> None:
+
+class WaitMode(enum.IntEnum):
+    """How long a thread waits. When no rank can run, the first of these gives way."""
+
+    WHILE_OTHERS_RUN = 0  # it then goes on without the result
+    WITH_TIMEOUT = 1  # it gets the error first, as its timeout would be the first to end
+    FOREVER = 2
+
+
+class Rank:
+    """What stands for one process of a job."""
+
+    def __init__(self, job: Job, number: int, node: int = 0) -> None:
+        self.job = job
+        self.number = number
+        self.context = Context(number, node)
+        self.tasks: list[Task] = []  # the first runs the rank's function
+        self.result: object = None
+        self.ended = False
+        self.death: BaseException | None = None  # what `inject` killed it with
+        self.skip: BaseException | None = None  # what it left a test with, short of failing
+
+    def helpers(self) -> list[Task]:
+        """The live threads that the rank's own code has started."""
+        return [task for task in self.tasks if not task.takes_turns]
+
+
+class Task:
+    """One thread of a rank. Those that the rank's code starts run freely, without taking turns."""
+
+    def __init__(self, rank: Rank, thread: threading.Thread, takes_turns: bool) -> None:
+        self.rank = rank
+        self.thread = thread
+        self.takes_turns = takes_turns
+        self.started = False
+        self.gate = threading.Lock()  # held, except to let the thread go on
+        self.gate.acquire()
+        self.awaited: Pending | None = None
+        self.wait_mode = WaitMode.FOREVER
+        self.site: Site = None  # where it waits
+        self.polling = False  # whether it has given up its turn only to look again later
+        self.idle_in: str | None = None  # a wait that the scheduler cannot see into
+        self.idle_for: float | None = None  # its timeout
+        self.last_seen: tuple[object, float] = None, 0.0  # where the watchdog saw it, and since when
+        self.error: BaseException | None = None  # to raise when it next runs
+
+
+class _Here(threading.local):
+    task: Task | None = None
+
+
+here = _Here()
+
+
+def current_rank() -> Rank | None:
+    """The in-process rank that this thread belongs to, if any."""
+    return task.rank if (task := here.task) else None
+
+
+class Job:
+    """One run of some in-process ranks.
+
+    Args:
+        seed: decides who runs next. With 0 they go round in order.
+        diagnose: when every task waits, picks the one in which to raise, and the error.
+        before_turn: is given each rank that is about to run.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        diagnose: Callable[[Job], tuple[Task, Exception]],
+        before_turn: Callable[[Rank], None] = lambda rank: None,
+    ) -> None:
         self.seed = seed
         self.ranks: list[Rank] = []
         self.threads: list[threading.Thread] = []  # of the tasks that take turns, once started
-        self.shared: dict[object, Any] = {}  # hubs and stores, by what identifies them to every rank
+        self.parts = Parts()  # what the ranks share, such as their stores
         self.running: Task | None = None
         self.runnable: collections.deque[Task] = collections.deque()
-        self.impatient: dict[Task, None] = {}  # those that wait only while another can run
+        self.optional_waiters: dict[Task, None] = {}  # those that wait only while another can run
         self.unfinished = 0  # tasks that take turns
         self.progress = 0  # grows whenever a rank does something that another may be waiting for
         self.failure: BaseException | None = None
         self.over = threading.Lock()  # held until the last task has ended
         self.over.acquire()
+        self._diagnose = diagnose
+        self._before_turn = before_turn
         self._random = random.Random(seed) if seed else None
-        self._state = caller  # the one that is in force
         self._last_verdict: tuple[int, Task] | None = None
 
     def add_task(self, rank: Rank, function: Callable[[], None], name: str) -> None:
@@ -46,8 +122,7 @@ class Job:
 
         def run() -> None:
             here.task = task
-            # It cannot hold up the interpreter's exit, but the threads that it starts must not inherit that.
-            task.thread._daemonic = False  # type: ignore[attr-defined]
+            daemon_ranks.apply(task.thread)
             local.enter(rank.context)
             try:
                 function()
@@ -65,37 +140,37 @@ class Job:
 
     def begin(self) -> None:
         with LOCK:
-            self._pass_baton()
+            self._run_next_task()
 
-    def block(self, task: Task, pending: Pending, patience: Patience) -> None:
-        """Wait, on the thread of `task`, until `pending` is done or patience runs out."""
+    def block(self, task: Task, pending: Pending, mode: WaitMode) -> None:
+        """Wait, on the thread of `task`, until `pending` is done or `mode` allows no longer."""
         with LOCK:
             self.check(task)
             if pending.done:
                 return
-            task.awaited, task.patience, task.site = pending, patience, user_site() or task.site
+            task.awaited, task.wait_mode, task.site = pending, mode, user_site() or task.site
             pending.wakers.append(functools.partial(self._wake_if_waiting, task, pending))
-            if patience is Patience.NONE:
-                self.impatient[task] = None
+            if mode is WaitMode.WHILE_OTHERS_RUN:
+                self.optional_waiters[task] = None
             if task.takes_turns or self.running is None:
-                self._pass_baton()
+                self._run_next_task()
         self._resume(task)
 
     def pause(self, task: Task, *, polling: bool = True) -> None:
         """Give the other ranks a turn."""
         with LOCK:
             self.check(task)
-            if polling and self.impatient and all(other.polling for other in self.runnable):
-                self._wake(next(iter(self.impatient)))
+            if polling and self.optional_waiters and all(other.polling for other in self.runnable):
+                self._wake(next(iter(self.optional_waiters)))
             if not (task.takes_turns and self.runnable):
                 return
             task.polling = polling
             self.runnable.append(task)
-            self._pass_baton()
+            self._run_next_task()
         self._resume(task)
 
     def shuffle(self, task: Task) -> None:
-        """A point where the seed may hand the baton on, although this rank could continue."""
+        """A point where the seed may let another rank run, although this rank could continue."""
         self.progress += 1
         if self._random:
             self.pause(task, polling=False)
@@ -114,7 +189,7 @@ class Job:
                 return
             self.failure = error
             if rank is not None:
-                diagnosis.note_origin(error, rank)
+                add_note(error, f"Raised on rank {rank.number} of {len(self.ranks)}, with seed={self.seed}.")
             for task in self.waiting():
                 self._wake(task)
 
@@ -123,7 +198,7 @@ class Job:
 
     def break_deadlock(self) -> None:
         """Raise the reason in one waiting rank. If it handles the error, the job goes on."""
-        victim, error = diagnosis.verdict(self)
+        victim, error = self._diagnose(self)
         if self._last_verdict == (self.progress, victim):  # it has only gone back to waiting
             return self.fail(error, victim.rank)
         self._last_verdict = self.progress, victim
@@ -132,24 +207,20 @@ class Job:
         victim.awaited.abandon(error)
         return self._wake_if_waiting(victim, victim.awaited)
 
-    def switch_to(self, state: ProcessState) -> None:
-        if state is not self._state:
-            self._state.hand_over(state)
-            self._state = state
-            machine.context = state.context
-
-    def disown(self, task: Task) -> None:
-        """Take the baton from a failed job's task that will not give it up, so the others can unwind."""
+    def abandon(self, task: Task) -> None:
+        """Take the turn from a failed job's task that will not give it up, so the others can unwind."""
         with LOCK:
             if self.running is task:
                 task.takes_turns = False
                 self._leave()
 
     def dismantle(self) -> None:
+        """Let go of what the ranks held, now rather than when the garbage collector comes by."""
         for rank in self.ranks:
-            rank.release()
+            rank.result = rank.skip = None
+            rank.context.parts.clear()
         self.ranks.clear()
-        self.shared.clear()
+        self.parts.clear()
         self.failure = Unwind()
 
     def _resume(self, task: Task) -> None:
@@ -166,11 +237,11 @@ class Job:
 
     def _wake(self, task: Task) -> None:
         task.awaited = None
-        self.impatient.pop(task, None)
+        self.optional_waiters.pop(task, None)
         if not task.takes_turns:
             return task.gate.release()
         self.runnable.append(task)
-        return self._pass_baton() if self.running is None else None
+        return self._run_next_task() if self.running is None else None
 
     def _end(self, task: Task) -> None:
         with LOCK:
@@ -182,15 +253,15 @@ class Job:
     def _leave(self) -> None:
         self.unfinished -= 1
         if self.unfinished:
-            return self._pass_baton()
+            return self._run_next_task()
         self.running = None
         return self.over.release()
 
     def _start(self, task: Task) -> None:
-        """Start a thread at its first turn, without waiting until it is up: it has the baton."""
+        """Start a thread at its first turn."""
         task.started = True
         self.threads.append(thread := task.thread)
-        thread._started.wait = lambda: True  # type: ignore[attr-defined]
+        start_without_waiting.apply(thread)
         try:
             _start_thread(thread)
         except RuntimeError as error:  # the system has no more threads to give
@@ -201,16 +272,55 @@ class Job:
                 self.unfinished -= 1
             self._end(task)
 
-    def _pass_baton(self) -> None:
+    def _run_next_task(self) -> None:
         self.running = None
         if self.runnable:
             if self._random:
                 self.runnable.rotate(self._random.randrange(len(self.runnable)))
             task = self.running = self.runnable.popleft()
-            self.switch_to(task.rank.state)
-            task.gate.release() if task.started else self._start(task)
-        elif self.impatient:
-            self._wake(next(iter(self.impatient)))
+            self._before_turn(task.rank)
+            if task.started:
+                task.gate.release()
+            else:
+                self._start(task)
+        elif self.optional_waiters:
+            self._wake(next(iter(self.optional_waiters)))
         elif self.unfinished and all(task.awaited for rank in self.ranks for task in rank.tasks):
             self.break_deadlock()
         # Otherwise a thread that a rank started may still act. The watchdog sees to it if none does.
+
+
+@patch(
+    "threading",
+    "A stuck rank must not hold up the interpreter's exit, and a thread that a rank starts must.",
+    scope=Scope.JOB,
+    when="as a rank's thread starts",
+)
+def daemon_ranks(module: Any, change: Changes, thread: threading.Thread) -> None:
+    # The thread starts as a daemon. Clear the flag, so that the threads that it starts are not daemons.
+    thread._daemonic = False  # type: ignore[attr-defined]
+    change.claim(thread, "_daemonic")
+
+
+@patch(
+    "threading",
+    "`Thread.start` waits for the new thread, which then has the turn and may need the starter's lock.",
+    scope=Scope.JOB,
+    when="as a rank's thread starts",
+)
+def start_without_waiting(module: Any, change: Changes, thread: threading.Thread) -> None:
+    started = thread._started  # type: ignore[attr-defined]
+    started.wait = lambda: True
+    change.claim(started, "wait")
+
+
+@patch("os", "A forked child, such as a loader's worker, is of its rank, but the other ranks are not there.")
+def fork_in_a_rank(module: Any, change: Changes) -> None:
+    def leave_the_job() -> None:
+        LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+        if here.task:
+            here.task.takes_turns = False
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=leave_the_job)
+        change.note("a hook that runs in forked children")

@@ -1,4 +1,4 @@
-"""The store of in-process ranks. It opens no port, and a rank that waits for a key passes the baton."""
+"""The store of in-process ranks. It opens no port, and a rank that waits for a key lets the others run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store as _TorchStore
 
 from fakeaccel._ranks.pending import LOCK, Pending
-from fakeaccel._ranks.ranks import Patience, Rank, current_rank, here
+from fakeaccel._ranks.scheduler import Rank, WaitMode, current_rank, here
 from fakeaccel._ranks.waiting import idle, wait_briefly, wait_outside
 
 
@@ -45,7 +45,7 @@ class Store(_TorchStore):
                 task.rank.job.progress += 1
 
     def get(self, key: str) -> bytes:
-        self._wait_for(key, Patience.ENDLESS)
+        self._wait_for(key, WaitMode.FOREVER)
         return self._values[key]
 
     def add(self, key: str, value: int) -> int:
@@ -69,7 +69,7 @@ class Store(_TorchStore):
 
     def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
         for key in keys:
-            self._wait_for(key, Patience.TIMED if timeout else Patience.ENDLESS)
+            self._wait_for(key, WaitMode.WITH_TIMEOUT if timeout else WaitMode.FOREVER)
 
     def check(self, keys: Sequence[str]) -> bool:
         if not all(key in self._values for key in keys):
@@ -92,7 +92,7 @@ class Store(_TorchStore):
     deleteKey: Callable[..., Any] = delete_key
     getNumKeys: Callable[..., Any] = num_keys
 
-    def _wait_for(self, key: str, patience: Patience) -> None:
+    def _wait_for(self, key: str, mode: WaitMode) -> None:
         while True:
             with LOCK:
                 if key in self._values:
@@ -100,7 +100,7 @@ class Store(_TorchStore):
                 self._changes[key].append(change := _Change(key))
             if (task := here.task) is None:
                 raise dist.DistStoreError(f"the key {key!r} is not set, and the ranks have ended")
-            task.rank.job.block(task, change, patience)
+            task.rank.job.block(task, change, mode)
 
 
 def _take_turns() -> None:
@@ -109,34 +109,58 @@ def _take_turns() -> None:
         task.rank.job.pause(task)
 
 
+class Rendezvous:
+    """Where one rank has met the others."""
+
+    def __init__(self) -> None:
+        self.address: object = None  # the last place, until `begin` has used it
+        self._begun: collections.Counter[object] = collections.Counter()
+
+    def key_of(self, address: object) -> tuple[object, int]:
+        return address, self._begun[address]
+
+    def begin(self, default: object) -> tuple[object, int]:
+        """Use up the last rendezvous, and return what identifies it to every rank that was there."""
+        address, self.address = self.address or default, None
+        key = self.key_of(address)
+        self._begun[address] += 1
+        return key
+
+
+class _Stores:
+    """Those of one job."""
+
+    def __init__(self) -> None:
+        self.in_process: dict[object, Store] = collections.defaultdict(Store)
+        self.servers: dict[object, Pending] = collections.defaultdict(Pending)  # done once up, by port
+
+
 def store_at(rank: Rank, address: object) -> Store:
     """The store that `rank` finds at an address. Ranks that come back to it get an empty one."""
-    rank.address = address
-    key = "store", address, rank.inits[address]
+    rendezvous = rank.context.parts[Rendezvous]
+    rendezvous.address = address
     with LOCK:
-        if (store := rank.job.shared.get(key)) is None:
-            store = rank.job.shared[key] = Store()
-    return store
+        return rank.job.parts[_Stores].in_process[rendezvous.key_of(address)]
 
 
 def make_tcp_store(original: Callable[..., None], store: Any, *args: Any, **options: Any) -> None:
-    """Construct a `TCPStore`. In a rank, neither its server nor a client waits with the baton."""
+    """Construct a `TCPStore`. In a rank, neither its server nor a client keeps the others from running."""
     if (rank := current_rank()) is None:
         return original(store, *args, **options)
     options |= zip(
         ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers"), args, strict=False
     )
-    key = "server", options.get("port")
+    server = rank.job.parts[_Stores].servers[options.get("port")]
     if options.get("is_master"):
         original(store, **options | {"wait_for_workers": False})
         with LOCK:
-            return rank.job.shared.setdefault(key, Pending()).finish()  # type: ignore[no-any-return]
-    wait_briefly(rank.job.shared.setdefault(key, Pending()), 0)  # or else the server is not a rank's
+            return server.finish()
+    wait_briefly(server, 0)  # or else the server is not a rank's
     return original(store, **options)
 
 
 def await_keys(store: _TorchStore, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
-    """In a rank, pass the baton until one of torch's own stores has the keys."""
+    """In a rank, let the others run until one of torch's own stores has the keys."""
     if (task := here.task) is None or not task.takes_turns:
         return
     if isinstance(getattr(store, "_underlying_non_prefix_store", store), Store):

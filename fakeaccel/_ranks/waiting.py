@@ -9,10 +9,30 @@ from collections.abc import Callable
 
 from fakeaccel._bridge.sites import user_site
 from fakeaccel._ranks.pending import LOCK, Pending
-from fakeaccel._ranks.ranks import Patience, Task, here
+from fakeaccel._ranks.scheduler import Task, WaitMode, here
 
 _SLICE = 0.005  # seconds between looks at something that the scheduler cannot see into
-_GRACE = 0.5  # seconds that a rank keeps the baton while it waits for a thread of its own
+_GRACE = 0.5  # seconds that a rank keeps its turn while it waits for a thread of its own
+
+
+class _Waiting(threading.local):
+    now = False
+
+
+_waiting = _Waiting()
+
+
+def is_waiting() -> bool:
+    """Whether this thread is in `wait_for_event`, from which any exception may safely be raised."""
+    return _waiting.now
+
+
+def wait_for_event(event: threading.Event, seconds: float) -> bool:
+    _waiting.now = True
+    try:
+        return event.wait(min(max(seconds, 0), threading.TIMEOUT_MAX))
+    finally:
+        _waiting.now = False
 
 
 def wait_outside(pending: Pending, seconds: float) -> bool:
@@ -21,7 +41,7 @@ def wait_outside(pending: Pending, seconds: float) -> bool:
         if pending.done:
             return True
         pending.wakers.append((event := threading.Event()).set)
-    return event.wait(min(max(seconds, 0), threading.TIMEOUT_MAX))
+    return wait_for_event(event, seconds)
 
 
 def wait_briefly(pending: Pending, seconds: float) -> bool:
@@ -29,7 +49,7 @@ def wait_briefly(pending: Pending, seconds: float) -> bool:
     if pending.done:
         return True
     if task := here.task:
-        task.rank.job.block(task, pending, Patience.NONE)
+        task.rank.job.block(task, pending, WaitMode.WHILE_OTHERS_RUN)
         return pending.done
     return wait_outside(pending, seconds)
 
@@ -46,7 +66,7 @@ def idle(
     task.idle_in, task.idle_for, task.site = what, math.inf if outside else timeout, user_site()
     try:
         while True:
-            # A thread or process of its own, such as a loader's, answers soon. Passing the baton for it
+            # A thread or process of its own, such as a loader's, answers soon. Giving up the turn for it
             # would make the order of the ranks depend on timing.
             helpers = task.rank.helpers()
             waited = time.monotonic() - start

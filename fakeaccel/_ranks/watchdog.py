@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-import dis
 import math
-import sys
+import threading
 import time
 from collections.abc import Iterable
-from types import FrameType
+from typing import Any
 
 from fakeaccel._bridge.guard import guard
+from fakeaccel._bridge.guesses import frame_of, is_blocked, position_of
 from fakeaccel._bridge.sites import describe, user_site
-from fakeaccel._machine.activity import COPY, KERNEL
+from fakeaccel._machine.state import channels
 from fakeaccel._ranks import diagnosis
 from fakeaccel._ranks.isolation import signals
 from fakeaccel._ranks.pending import LOCK
-from fakeaccel._ranks.ranks import Task, Unwind, here
-from fakeaccel._ranks.scheduler import Job
+from fakeaccel._ranks.scheduler import Job, Task, Unwind, here
+from fakeaccel._registry import Changes, Scope, patch
 
 _TICK = 0.05  # seconds between looks
 _STUCK = 2.0  # seconds of stillness after which a wait on a lock is taken for endless
@@ -25,8 +25,6 @@ _STALLED = 0.25  # the same, where every rank waits in the backend and only thei
 _STALLED_AT_MOST = 10.0
 _UNWIND = 0.5  # seconds that a rank of a failed job gets before it is forced to end, and then left behind
 _BUSY = 0.05  # the share of a core above which something is still going on
-_BLOCKING_CALLS = frozenset({"acquire", "wait", "get", "barrier", "__enter__"})
-_WITH = ("BEFORE_WITH", "SETUP_WITH")
 
 
 def supervise(job: Job) -> None:
@@ -37,7 +35,7 @@ def supervise(job: Job) -> None:
         while job.failure is None:
             if job.over.acquire(timeout=_TICK):
                 return
-            signals.serve()
+            job.parts[signals.Requests].serve()
             with LOCK:
                 watch.look()
     except BaseException as error:
@@ -48,32 +46,15 @@ def supervise(job: Job) -> None:
 
 def may_act(task: Task) -> bool:
     """Whether a thread that a rank started will do something without being woken."""
-    frame = sys._current_frames().get(task.thread.ident or 0)
-    place, now = frame and (frame.f_code, frame.f_lasti, task.rank.job.progress), time.monotonic()
+    frame = frame_of(task.thread)
+    place, now = (position_of(frame), task.rank.job.progress), time.monotonic()
     if place != task.last_seen[0]:
         task.last_seen = place, now
-    settled = frame is not None and now - task.last_seen[1] > _TICK / 2 and _is_blocked(frame)
+    settled = frame is not None and now - task.last_seen[1] > _TICK / 2 and is_blocked(frame)
     return task.awaited is None and not settled
 
 
-def _is_blocked(frame: FrameType) -> bool:
-    """Whether a frame that stands still is in a C call that waits, with no timeout, to be woken."""
-    line: int | None = None
-    names: set[object] = set()
-    starts = dict(dis.findlinestarts(frame.f_code))
-    for instruction in dis.get_instructions(frame.f_code):
-        line = starts.get(instruction.offset, line)
-        if instruction.offset == frame.f_lasti and instruction.opname in _WITH:
-            return True
-        if line == frame.f_lineno and instruction.opname != "LOAD_GLOBAL":
-            value = instruction.argval
-            names.update(
-                each for each in (value if isinstance(value, tuple) else [value]) if type(each) is str
-            )
-    return "timeout" not in names and not _BLOCKING_CALLS.isdisjoint(names)
-
-
-def _slack(helpers: Iterable[Task]) -> float:
+def _timeout_factor(helpers: Iterable[Task]) -> float:
     """How many times longer to wait for the sake of these threads. A daemon is mostly a heartbeat."""
     return max((10 if task.thread.daemon else math.inf for task in helpers if may_act(task)), default=1)
 
@@ -81,32 +62,32 @@ def _slack(helpers: Iterable[Task]) -> float:
 class _Watch:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.scene: object = None
+        self.last_position: object = None
         self.since = self.cpu = 0.0
 
     def look(self) -> None:
         job, running = self.job, self.job.running
-        frame = sys._current_frames().get(running.thread.ident or 0) if running else None
+        frame = frame_of(running.thread) if running else None
         in_c_call = frame is not None and running is not None and not running.idle_in
-        scene = job.progress, (frame.f_code, frame.f_lasti) if frame and in_c_call else None
-        if scene != self.scene:
-            self.scene, self.since, self.cpu = scene, time.monotonic(), time.process_time()
+        position = job.progress, position_of(frame) if in_c_call else None
+        if position != self.last_position:
+            self.last_position, self.since, self.cpu = position, time.monotonic(), time.process_time()
         still = time.monotonic() - self.since
         if still < (_STUCK if running else _STALLED):
             return
-        slack = _slack(helper for rank in job.ranks for helper in rank.helpers())
+        factor = _timeout_factor(helper for rank in job.ranks for helper in rank.helpers())
         if running is None:
-            if still > min(_STALLED * slack, _STALLED_AT_MOST) and job.waiting():
+            if still > min(_STALLED * factor, _STALLED_AT_MOST) and job.waiting():
                 job.break_deadlock()
-                self.scene = None
-        elif still < _STUCK * slack:
+                self.last_position = None
+        elif still < _STUCK * factor:
             return
         elif not in_c_call:
             if all(task.idle_in and task.idle_for is None for task in (running, *job.runnable)):
                 self.report({task: _stuck_line(task) for task in (running, *job.runnable)})
         elif time.process_time() - self.cpu > _BUSY * still:
-            self.scene = None
-        elif frame and _is_blocked(frame):
+            self.last_position = None
+        elif frame and is_blocked(frame):
             self.report({running: f"{{is|are}} stuck on a lock at {describe(user_site(frame))}"})
 
     def report(self, stuck: dict[Task, str]) -> None:
@@ -130,7 +111,7 @@ _STOP = Unwind()
 
 def _unwind(job: Job) -> None:
     """Wait for the ranks of a failed job to end, and force one that does not."""
-    with KERNEL.observed(before=_stop_at_activity), COPY.observed(before=_stop_at_activity):
+    with channels.kernel.observed(before=_stop_at_activity), channels.copy.observed(before=_stop_at_activity):
         watched, ticks, guard_calls, cpu = None, 0, guard.calls, time.process_time()
         while job.unfinished and not job.over.acquire(timeout=_TICK):
             busy, off_device = time.process_time() - cpu > _BUSY * _TICK, guard_calls == guard.calls
@@ -140,18 +121,28 @@ def _unwind(job: Job) -> None:
                 if task is None:
                     job.begin()
                 elif ticks:
-                    _press(task, ticks * _TICK, busy, off_device)
+                    _force_to_stop(task, ticks * _TICK, busy, off_device)
             guard_calls, cpu = guard.calls, time.process_time()
 
 
-def _press(task: Task, seconds: float, busy: bool, off_device: bool) -> None:
-    """Take the gentlest step that can end a task which has kept the baton for `seconds` after a failure."""
+def _force_to_stop(task: Task, seconds: float, busy: bool, off_device: bool) -> None:
+    """Take the gentlest step that can end a task which has kept its turn for `seconds` after a failure."""
     task.error = _STOP
-    frame = sys._current_frames().get(task.thread.ident or 0)
-    if seconds >= 4 * _UNWIND or (not busy and frame and _is_blocked(frame)):
-        task.rank.job.disown(task)
+    frame = frame_of(task.thread)
+    if seconds >= 4 * _UNWIND or (not busy and frame and is_blocked(frame)):
+        task.rank.job.abandon(task)
     elif seconds >= _UNWIND and busy and off_device:
         # In a call to the guard this exception would abort the process. And for as long as a blocked
         # thread has one pending, Python 3.11 hangs every thread that a debugger or coverage traces.
-        ident, error = ctypes.c_ulong(task.thread.ident or 0), ctypes.py_object(Unwind)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
+        interrupt_busy_rank.apply(task.thread)
+
+
+@patch(
+    "threading",
+    "A rank that computes on after the job has failed would never end, and Python cannot stop a thread.",
+    scope=Scope.JOB,
+    when="after a failure",
+)
+def interrupt_busy_rank(module: Any, change: Changes, thread: threading.Thread) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Unwind))
+    change.note("an exception raised in the rank's thread")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 _MAX_ROWS = 32
 
@@ -35,19 +35,3 @@ def _agree(line: str, count: int) -> str:
         return line
     forms, _, rest = line[1:].partition("}")
     return forms.split("|")[count > 1] + rest
-
-
-def group_label(name: str, ranks: Sequence[int], description: str | None) -> str:
-    """A group as in "the default group" or "group 2 (ranks 0-1)"."""
-    if description == "default_pg":
-        return "the default group"
-    if description and description != "undefined":
-        name = repr(description)
-    return f"group {name if len(name) < 40 else name[:8]} ({name_ranks(ranks)})"
-
-
-def new_group_mismatch(name: str, lines: Mapping[int, str]) -> str:
-    return (
-        f"the ranks disagree on call {name} of new_group, in the default group.\n{table(lines)}\n"
-        "Every rank must make every new_group call, with the same arguments, even for a group it is not in."
-    )

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from typing import cast
 
 from fakeaccel._checks.races import reuse, wording
 from fakeaccel._checks.races.history import History, footprint_of
 from fakeaccel._errors import StreamRaceError
-from fakeaccel._machine.activity import COLLECTIVE, COPY, KERNEL, Activity
+from fakeaccel._machine.activity import Activity, Kind
 from fakeaccel._machine.memory import Allocation, Region
+from fakeaccel._machine.state import channels
 
 _lock = threading.RLock()  # threads may share a tensor, and so its history
 
 
-def observe(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def observe(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     """The check itself. It runs before every kernel, so the single-stream case does all but nothing."""
     if activity.selection:  # it touches only some elements, so its note could not stand for the last one
         return _observe_shared(activity, reads, writes)
@@ -34,12 +36,12 @@ def observe(activity: Activity, reads: Sequence[Region], writes: Sequence[Region
     return None
 
 
-def _observe_shared(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _observe_shared(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     with _lock:
         _check(activity, reads, writes)
 
 
-def _check(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _check(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     shared, selection = [], activity.selection
     for regions, writing in ((reads, False), (writes, True)):
         for region in regions:
@@ -50,7 +52,7 @@ def _check(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]
                 history = _history_of(allocation)
                 footprint = footprint_of(activity, allocation, region.geometry)
                 if conflict := history.conflict(activity, footprint, writing):
-                    reuse.excuse_unfinished()
+                    reuse.ignore_pending_work()
                     raise _race(*conflict, activity, writing)
                 shared.append((history, footprint, writing))
             elif writing:
@@ -62,7 +64,7 @@ def _check(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]
         history.add(activity, footprint, writing)
 
 
-def observe_record(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def observe_record(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     for region in reads:
         if region.allocation is not None:
             with _lock:
@@ -74,24 +76,23 @@ def _history_of(allocation: Allocation) -> History:
         allocation.history, allocation.on_free = History(allocation), _freed
         for region in list(allocation.regions.values()):
             region.sole_stream = None
-    history: History = allocation.history
-    return history
+    return cast(History, allocation.history)
 
 
 def switch(on: bool) -> None:
-    for channel in (KERNEL, COPY, COLLECTIVE):
+    for channel in channels.work:
         channel.detach(observe)
         channel.attach(before=observe if on else None)
 
 
 def _freed(allocation: Allocation) -> None:
-    if observe in KERNEL.before and allocation.nbytes:
-        reuse.note_free(allocation.stream, allocation.history.unprotected(allocation.stream))
+    if observe in channels.kernel.before and allocation.nbytes:
+        reuse.note_free(allocation.stream, _history_of(allocation).unprotected(allocation.stream))
 
 
-def _race(earlier: Activity, wrote: bool, later: Activity, writes: bool) -> StreamRaceError:
+def _race(earlier: Activity[object], wrote: bool, later: Activity[object], writes: bool) -> StreamRaceError:
     on_groups_stream = earlier.stream.label != f"stream {earlier.stream.id}"
-    if earlier.channel is COLLECTIVE and on_groups_stream:
+    if earlier.kind is Kind.COLLECTIVE and on_groups_stream:
         mend = f"Call wait() on the Work that {earlier.name} returned before touching its tensors."
     else:
         module = f"torch.{later.stream.allocator.device.type}"

@@ -14,8 +14,9 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fakeaccel._machine.state import machine
-from fakeaccel._ops.library import hide_from_dynamo
+from fakeaccel._bridge.dynamo import hide_from_dynamo
+from fakeaccel._identity import identity
+from fakeaccel._registry import Changes, patch
 
 Check = Callable[[torch.Tensor, str, bool], None]  # given a tensor, the op, and whether that writes it
 
@@ -24,6 +25,16 @@ _DIRECT_READS = {"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcop
 # Ops that look at a tensor without touching its values, besides views.
 _BLIND = ("new_", "sym_", "is_pinned", "is_same_size", "is_set_to", "record_stream", "_has_", "_unsafe_view")
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
+
+
+@patch(
+    "torch",
+    "The host's use of pinned memory reaches no kernel of the device, so only the tensor can report it.",
+    when="while a non-blocking copy is pending",
+)
+def guarded_tensors(module: Any, change: Changes, tensor: torch.Tensor, subclass: type[torch.Tensor]) -> None:
+    tensor.__class__ = subclass
+    change.note("the class of the tensors that the copy was given")
 
 
 class Guard:
@@ -46,7 +57,7 @@ class Guard:
 
     def add(self, tensor: torch.Tensor) -> None:
         if cls := self._guarded.get(type(tensor)):
-            tensor.__class__ = cls
+            guarded_tensors.apply(tensor, cls)
 
     def remove(self, tensor: torch.Tensor) -> None:
         if cls := self._plain.get(type(tensor)):
@@ -111,7 +122,7 @@ def _touches_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     name = op._opname
     if name in _COPIES:
         devices = [each.device for each in _tensors(args)] + [kwargs.get("device")]
-        return not any(each and each.type == machine.settings.name for each in devices)
+        return not any(each and identity.is_ours(each) for each in devices)
     return not (name.startswith(_BLIND) or name.endswith("_like") or torch.Tag.inplace_view in op.tags)
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from fakeaccel._checks.races.spans import Span, span_of
-from fakeaccel._machine.activity import ALLOC, COLLECTIVE, Activity
-from fakeaccel._machine.memory import Allocation, Geometry
+from fakeaccel._machine.activity import Activity, Kind
+from fakeaccel._machine.memory import Allocation
+from fakeaccel._machine.selection import Selection
 from fakeaccel._machine.streams import Timeline
-from fakeaccel._ops.selections import Selection
+from fakeaccel._machine.tensors import Geometry
 
 # How many are kept for each stream. Forgetting an access can hide a race, but cannot invent one.
 _MAX_ACCESSES = 4096
@@ -41,7 +42,7 @@ class Footprint(NamedTuple):
         return canvas
 
 
-def footprint_of(activity: Activity, allocation: Allocation, geometry: Geometry) -> Footprint:
+def footprint_of(activity: Activity[object], allocation: Allocation, geometry: Geometry) -> Footprint:
     selection = activity.selection
     return Footprint(
         _span_of(geometry), selection if selection and selection.narrows(allocation, geometry) else None
@@ -56,7 +57,7 @@ class History:
 
     def __init__(self, allocation: Allocation) -> None:
         # By stream and whether they write: the last access to each footprint, oldest first.
-        self.lanes: dict[tuple[Timeline, bool], dict[Footprint, Activity]] = {}
+        self.lanes: dict[tuple[Timeline, bool], dict[Footprint, Activity[object]]] = {}
         self.recorded: set[Timeline] = set()  # given to `record_stream`
 
         notes = [
@@ -65,7 +66,7 @@ class History:
             for activity, writes in ((region.read, False), (region.write, True))
             if activity is not None
         ]
-        if allocation.birth.channel is not ALLOC:
+        if allocation.birth.kind is not Kind.ALLOC:
             notes.append(
                 (allocation.birth, Footprint(span_of((torch.uint8, (allocation.nbytes,), (1,), 0))), True)
             )
@@ -73,8 +74,8 @@ class History:
             self.add(*note)
 
     def conflict(
-        self, activity: Activity, footprint: Footprint, writes: bool
-    ) -> tuple[Activity, bool] | None:
+        self, activity: Activity[object], footprint: Footprint, writes: bool
+    ) -> tuple[Activity[object], bool] | None:
         """The latest access that this one races with, and whether that is a write."""
         stream = activity.stream
         for (other, wrote), lane in list(self.lanes.items()):
@@ -90,7 +91,7 @@ class History:
                     return earlier, wrote
         return None
 
-    def add(self, activity: Activity, footprint: Footprint, writes: bool) -> None:
+    def add(self, activity: Activity[object], footprint: Footprint, writes: bool) -> None:
         if 0 in footprint.span.shape:
             return
         stream = activity.stream
@@ -109,13 +110,13 @@ class History:
             for old in [each for each in list(lane) if each.selection][:-_MAX_SELECTIONS]:
                 lane.pop(old, None)
 
-    def unprotected(self, owner: Timeline) -> list[Activity]:
+    def unprotected(self, owner: Timeline) -> list[Activity[object]]:
         """The accesses that neither the order of `owner` nor `record_stream` would make a reuse wait for."""
         guards = (owner, *self.recorded)
         found = []
         for (stream, _), lane in list(self.lanes.items()):
             # A process group keeps the tensors of a collective alive for as long as it runs.
-            last = next((each for each in reversed(lane.values()) if each.channel is not COLLECTIVE), None)
+            last = next((each for each in reversed(lane.values()) if each.kind is not Kind.COLLECTIVE), None)
             if (
                 last
                 and _same_process(owner, stream)
@@ -125,10 +126,10 @@ class History:
         return found
 
 
-def _last_tick(lane: dict[Footprint, Activity]) -> int:
+def _last_tick(lane: dict[Footprint, Activity[object]]) -> int:
     return next(reversed(lane.values())).tick if lane else 0
 
 
 def _same_process(first: Timeline, second: Timeline) -> bool:
     """In-process ranks can reach one tensor through a closure, where real ones would each have a copy."""
-    return first.allocator.context is second.allocator.context
+    return first.allocator.process is second.allocator.process

@@ -22,7 +22,7 @@ class Transfer:
 
     __slots__ = ("activity", "bytes", "poison", "snapshot", "span", "values", "writes")
 
-    def __init__(self, activity: Activity, span: Span, dtype: torch.dtype) -> None:
+    def __init__(self, activity: Activity[object], span: Span, dtype: torch.dtype) -> None:
         self.activity = activity
         self.span = span
         self.bytes = span.array()  # valid only while the storage lives and has not moved
@@ -32,7 +32,7 @@ class Transfer:
         self.snapshot: np.ndarray[Any, Any] | None = None  # the bytes as we left them
 
     @property
-    def landed(self) -> bool:
+    def is_complete(self) -> bool:
         return self.activity.tick <= self.activity.stream.finished
 
     def check_untouched(self) -> None:
@@ -41,7 +41,7 @@ class Transfer:
             raise self.race("between these lines, the host wrote", "found")
 
     def race(self, culprit: str, label: str) -> StreamRaceError:
-        reuse.excuse_unfinished()
+        reuse.ignore_pending_work()
         activity = self.activity
         module = f"torch.{activity.stream.allocator.device.type}"
         return wording.race(
@@ -66,7 +66,7 @@ class Buffer:
             return []
         return [each for each in self.transfers if each.span.overlaps(span)]
 
-    def entangled(self, spans: Iterable[Span]) -> list[Transfer]:
+    def transitively_overlapping(self, spans: Iterable[Span]) -> list[Transfer]:
         """The transfers that share bytes with `spans`, or with one that does."""
         found: dict[Transfer, None] = {}
         frontier = list(spans)
@@ -78,7 +78,7 @@ class Buffer:
 
     def add(self, transfer: Transfer) -> None:
         span, stream = transfer.span, transfer.activity.stream
-        group = self.entangled([span])
+        group = self.transitively_overlapping([span])
         for each in group:
             if each.span == span and each.writes == transfer.writes and each.activity.stream is stream:
                 self.transfers.remove(each)
@@ -87,20 +87,20 @@ class Buffer:
         self.start = min(self.start, span.start) if self.transfers else span.start
         self.stop = max(self.stop, span.stop)
         self.transfers.append(transfer)
-        arm([*group, transfer])
+        poison_and_snapshot([*group, transfer])
 
-    def land(self, everything: bool) -> None:
-        if everything or all(each.landed for each in self.transfers):
-            disarm(self.transfers)
+    def drop_complete(self, everything: bool) -> None:
+        if everything or all(each.is_complete for each in self.transfers):
+            restore_values(self.transfers)
             self.transfers = []
             return
-        group = self.entangled(each.span for each in self.transfers if each.landed)
-        disarm(group)
-        self.transfers = [each for each in self.transfers if not each.landed]
-        arm([each for each in group if not each.landed])
+        group = self.transitively_overlapping(each.span for each in self.transfers if each.is_complete)
+        restore_values(group)
+        self.transfers = [each for each in self.transfers if not each.is_complete]
+        poison_and_snapshot([each for each in group if not each.is_complete])
 
 
-def arm(group: list[Transfer]) -> None:
+def poison_and_snapshot(group: list[Transfer]) -> None:
     """Hide what the downloads wrote under poison, and note how every transfer's bytes are left."""
     downloads = [each for each in group if each.writes]
     for each in downloads:
@@ -111,7 +111,7 @@ def arm(group: list[Transfer]) -> None:
         each.snapshot = each.bytes.copy()
 
 
-def disarm(group: list[Transfer]) -> None:
+def restore_values(group: list[Transfer]) -> None:
     """Put the real values back."""
     for each in group:
         if each.values is not None:

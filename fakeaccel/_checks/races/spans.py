@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fakeaccel._machine.memory import Geometry
-from fakeaccel._machine.tensors import extent
+from fakeaccel._machine.tensors import Geometry, extent
 
 _MAX_WORK = 10**6  # candidate solutions that numpy tries before it gives up on two exotic layouts
 _WORD = 8  # the bytes of numpy's widest integer

@@ -13,26 +13,26 @@ from collections.abc import Sequence
 
 import torch
 
+from fakeaccel._checks.exemptions import Exemption, is_exempt
 from fakeaccel._checks.races import wording
 from fakeaccel._checks.races.guards import Guard
-from fakeaccel._checks.races.pinned_buffers import Buffer, Transfer, arm, disarm
+from fakeaccel._checks.races.pinned_buffers import Buffer, Transfer, poison_and_snapshot, restore_values
 from fakeaccel._checks.races.spans import Span, span_of
-from fakeaccel._checks.scopes import asked_by
-from fakeaccel._machine import streams
-from fakeaccel._machine.activity import COPY, POLL, SYNC, Activity
+from fakeaccel._machine.activity import Activity, CopyMode
 from fakeaccel._machine.memory import Region
+from fakeaccel._machine.state import channels, machine
+from fakeaccel._machine.streams import Mark
 from fakeaccel._machine.tensors import geometry_of
-from fakeaccel._ops import pinned
-
-# These of torch's modules use a download, or hand it to the user, without waiting. No user could mend that.
-_NEVER_WAIT = {
-    "torch.amp.grad_scaler",
-    "torch.distributed.fsdp.sharded_grad_scaler",
-    "torch.distributed.optim.zero_redundancy_optimizer",
-}
 
 
-_buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
+class _Buffers(weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer]):
+    """The pinned storages that have copies pending."""
+
+
+def _buffers() -> _Buffers:
+    return machine.parts[_Buffers]
+
+
 _lock = threading.RLock()
 
 
@@ -43,21 +43,21 @@ def _place(storage: torch.UntypedStorage) -> tuple[int, int]:
 def _owner(tensor: torch.Tensor) -> torch.UntypedStorage:
     """The storage that owns the bytes of `tensor`, which may have come back from numpy with another."""
     storage = tensor.untyped_storage()
-    if storage.resizable() or storage in _buffers:
+    if storage.resizable() or storage in _buffers():
         return storage
     address = storage.data_ptr()
     return next(
-        (each for each in pinned.pinned_storages() if 0 <= address - each.data_ptr() < each.nbytes()), storage
+        (each for each in list(machine.pinned) if 0 <= address - each.data_ptr() < each.nbytes()), storage
     )
 
 
 def _buffer_of(tensor: torch.Tensor) -> Buffer | None:
-    if not (_buffers and tensor.is_cpu and torch._C._has_storage(tensor)):
+    if not (_buffers() and tensor.is_cpu and torch._C._has_storage(tensor)):
         return None
     if tensor.layout is not torch.strided or tensor.is_nested:
         return None
     storage = _owner(tensor)
-    buffer = _buffers.get(storage)
+    buffer = _buffers().get(storage)
     if buffer is not None and buffer.place != _place(storage):
         _drop(storage)  # it was resized or shared, and the bytes that we knew are gone
         return None
@@ -66,14 +66,14 @@ def _buffer_of(tensor: torch.Tensor) -> Buffer | None:
 
 def _live_buffers() -> list[tuple[torch.UntypedStorage, Buffer]]:
     """Each with its storage, which keeps the bytes valid for as long as the caller holds it."""
-    for storage, buffer in list(_buffers.items()):
+    for storage, buffer in list(_buffers().items()):
         if buffer.place != _place(storage):
             _drop(storage)
-    return list(_buffers.items())
+    return list(_buffers().items())
 
 
 def _drop(storage: torch.UntypedStorage) -> None:
-    if buffer := _buffers.pop(storage, None):
+    if buffer := _buffers().pop(storage, None):
         for tensor in list(buffer.guarded.values()):
             _guard.remove(tensor)
 
@@ -86,8 +86,8 @@ def _host_side(reads: Sequence[Region], writes: Sequence[Region]) -> torch.Tenso
     return next((region.host for region in (*reads, *writes) if region.allocation is None), None)
 
 
-def _before_copy(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    if not _buffers or (host := _host_side(reads, writes)) is None:
+def _before_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    if not _buffers() or (host := _host_side(reads, writes)) is None:
         return
     with _lock, torch._C.DisableTorchFunction():
         if (buffer := _buffer_of(host)) is None:
@@ -98,31 +98,32 @@ def _before_copy(activity: Activity, reads: Sequence[Region], writes: Sequence[R
             if (writing or each.writes) and not activity.stream.follows(earlier.stream, earlier.tick):
                 verb = wording.noun(writing)
                 raise each.race(f"{wording.name_of(activity)} on {activity.stream} {verb}s", verb)
-        group = buffer.entangled([span])
+        group = buffer.transitively_overlapping([span])
         for each in group:
             each.check_untouched()
-        disarm(group)  # the stream orders this copy after them, so it sees the real values
+        restore_values(group)  # the stream orders this copy after them, so it sees the real values
 
 
-def _after_copy(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    if not (_buffers or activity.detail) or (host := _host_side(reads, writes)) is None:
+def _after_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    pending = activity.detail is CopyMode.ON_THE_STREAM
+    if not (pending or _buffers()) or (host := _host_side(reads, writes)) is None:
         return
     with _lock, torch._C.DisableTorchFunction():
         buffer = _buffer_of(host)
-        if activity.detail and host.numel() and not (activity.name == "d2h" and asked_by(_NEVER_WAIT)):
+        if pending and host.numel() and not (activity.name == "d2h" and is_exempt(Exemption.DOWNLOADS)):
             if buffer is None:
                 storage = _owner(host)
-                buffer = _buffers[storage] = Buffer(_place(storage))
+                buffer = _buffers()[storage] = Buffer(_place(storage))
             buffer.add(Transfer(activity, _span(host), host.dtype))
             _watch(host)
             if host._base is not None:
                 _watch(host._base)
         elif buffer is not None:
-            arm(buffer.entangled([_span(host)]))
+            poison_and_snapshot(buffer.transitively_overlapping([_span(host)]))
 
 
-def _before_sync(activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    if _buffers:
+def _before_sync(activity: Activity[Mark], reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    if _buffers():
         with _lock:
             for _storage, buffer in _live_buffers():
                 for each in buffer.transfers:
@@ -130,11 +131,11 @@ def _before_sync(activity: Activity, reads: Sequence[Region], writes: Sequence[R
                         each.check_untouched()
 
 
-def _land(everything: bool = False) -> None:
-    if _buffers:
+def _drop_complete(everything: bool = False) -> None:
+    if _buffers():
         with _lock:
             for storage, buffer in _live_buffers():
-                buffer.land(everything)
+                buffer.drop_complete(everything)
                 if not buffer.transfers:
                     _drop(storage)
 
@@ -156,15 +157,15 @@ _guard = Guard(check=_check_host_access, watch=_watch)
 
 
 def switch(on: bool) -> None:
-    if on == (_land in streams.on_finish):
+    if on == (_drop_complete in channels.on_finish):
         return
     if on:
-        COPY.attach(before=_before_copy, after=_after_copy)
-        SYNC.attach(before=_before_sync)
-        POLL.attach(before=_before_sync)
-        streams.on_finish.append(_land)
+        channels.copy.attach(before=_before_copy, after=_after_copy)
+        channels.sync.attach(before=_before_sync)
+        channels.poll.attach(before=_before_sync)
+        channels.on_finish.append(_drop_complete)
     else:
-        for channel in (COPY, SYNC, POLL):
+        for channel in (channels.copy, channels.sync, channels.poll):
             channel.detach(_before_copy, _after_copy, _before_sync)
-        streams.on_finish.remove(_land)
-        _land(everything=True)
+        channels.on_finish.remove(_drop_complete)
+        _drop_complete(everything=True)

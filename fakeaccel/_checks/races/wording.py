@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from fakeaccel._bridge.sites import Site, describe
 from fakeaccel._errors import StreamRaceError
-from fakeaccel._machine.activity import COPY, Activity
+from fakeaccel._machine.activity import Activity, Kind
 
 _COPIES = {"h2d": "a copy to the device", "d2h": "a copy to the host", "d2d": "a copy"}
 
 
-def name_of(activity: Activity) -> str:
-    return _COPIES[activity.name] if activity.channel is COPY else f"`{activity.name}`"
+def name_of(activity: Activity[object]) -> str:
+    return _COPIES[activity.name] if activity.kind is Kind.COPY else f"`{activity.name}`"
 
 
 def noun(writes: bool) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fakeaccel._identity import identity
 from fakeaccel._ops import syncs
 from fakeaccel._profiles.profile import can_be_kernel
 
@@ -36,7 +37,7 @@ def _is_registered(op: str) -> bool:
 
     `matmul` and `linear` are kernels for nested tensors alone. Whoever counts them means dense ones.
     """
-    keys = "PrivateUse1", "SparseCPU", "SparseCsrCPU"
+    keys = identity.key(), "SparseCPU", "SparseCsrCPU"
     if not op.startswith(("aten::", "quantized::", "_quantized::")) or "nested" in op:
         return True
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(op, key) for key in keys)

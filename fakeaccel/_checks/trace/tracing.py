@@ -7,35 +7,22 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from fakeaccel._bridge import sites
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.races.spans import nbytes_of
 from fakeaccel._checks.scopes import Scope, rank_of
 from fakeaccel._checks.trace import chrome, names
-from fakeaccel._machine.activity import ALLOC, COLLECTIVE, COPY, FREE, KERNEL, SYNC, Activity
-from fakeaccel._machine.memory import Region, format_bytes
+from fakeaccel._checks.trace.events import KINDS, Event
+from fakeaccel._machine.activity import Activity, Kind, Request
+from fakeaccel._machine.allocator import format_bytes
+from fakeaccel._machine.memory import Region
+from fakeaccel._machine.state import channels
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._settings import SettingsError
 
-KINDS = ("kernel", "copy", "sync", "collective", "alloc", "free")
 _WORK = KINDS[:4]  # when a tensor is freed can depend on the garbage collector
 _MAX_LINES = 4096
-
-
-class Event(NamedTuple):
-    """One activity."""
-
-    kind: str  # one of `KINDS`
-    name: str
-    device: str
-    stream: int  # 0 is the default one; the others count up as the trace first meets them
-    rank: int | None
-    nbytes: int  # written by a kernel or copy, sent by a collective, or allocated or freed
-    allocated: int  # the bytes that the rank holds on the device afterwards
-    file: str
-    line: int
 
 
 class Trace:
@@ -138,26 +125,26 @@ class Trace:
             [f"({dropped} earlier events were dropped: raise trace's limit to keep them)"] if dropped else []
         )
 
-    def _observe(self, activity: Activity, reads: Sequence[Region], writes: Sequence[Region]) -> None:
-        channel, stream = activity.channel, activity.stream
+    def _observe(self, activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
+        kind, stream = activity.kind, activity.stream
         allocator = stream.allocator
         if not self._scope.covers(allocator):
             return
-        if channel is ALLOC or channel is FREE:
+        if isinstance(activity.detail, Request):
             if not (nbytes := activity.detail.nbytes):
                 return
         else:
-            regions = reads if channel is COLLECTIVE and reads else writes
+            regions = reads if kind is Kind.COLLECTIVE and reads else writes
             nbytes = sum(nbytes_of(region.geometry) for region in regions)
         device, rank = owner = str(allocator.device), rank_of(allocator)
-        total = self._totals.setdefault((channel.kind, activity.name, rank), [0, 0])
+        total = self._totals.setdefault((kind.value, activity.name, rank), [0, 0])
         total[0] += 1
         total[1] += nbytes
         self._peaks[owner] = max(self._peaks.get(owner, 0), allocator.allocated)
         place = device, self._number(stream, owner), rank
         self._events.append(
             Event(
-                channel.kind, activity.name, *place, nbytes, allocator.allocated, *self._locate(activity.site)
+                kind.value, activity.name, *place, nbytes, allocator.allocated, *self._locate(activity.site)
             )
         )
 
@@ -189,10 +176,10 @@ def trace(*, limit: int = 100_000) -> Block[Trace]:
 def _trace(limit: int) -> Iterator[Trace]:
     record = Trace(Scope("trace"), limit)
     with contextlib.ExitStack() as stack:
-        for channel in (KERNEL, COPY, SYNC, ALLOC, FREE):
+        for channel in (channels.kernel, channels.copy, channels.sync, channels.alloc, channels.free):
             stack.enter_context(channel.observed(after=record._observe))
         # At its start, so that one that never ends is there to see.
-        stack.enter_context(COLLECTIVE.observed(before=record._observe))
+        stack.enter_context(channels.collective.observed(before=record._observe))
         yield record
 
 

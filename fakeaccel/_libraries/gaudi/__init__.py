@@ -6,11 +6,12 @@ import os
 import sys
 from typing import Any
 
-from fakeaccel import _registry as registry
 from fakeaccel._errors import UsageError
 from fakeaccel._libraries.gaudi.importer import PACKAGE, SITE, Importer, is_stand_in
+from fakeaccel._registry import Changes, patch, registry
 from fakeaccel._settings import Settings, SettingsError
 
+_WHEN = "with the Gaudi stand-in"
 _importer = Importer()
 
 
@@ -30,27 +31,62 @@ def check(settings: Settings) -> None:
 
 def enable() -> None:
     """Make the stand-in importable, here and in child processes. A second call changes nothing."""
+    gaudi_package.apply()
+    gaudi_hub_kernels.apply()
+    if not gaudi_probes.has_run:
+        gaudi_probes.apply()
+        registry.apply_on_import(gaudi_compile_backend)
+
+
+@patch("sys", "Libraries look for Gaudi's package, and not for its device.", when=_WHEN)
+def gaudi_package(module: Any, change: Changes) -> None:
     if SITE not in sys.path:
         sys.path.append(SITE)
+    if _importer not in sys.meta_path:
+        sys.meta_path.insert(0, _importer)
     inherited = os.environ.get("PYTHONPATH", "")
     if SITE not in inherited.split(os.pathsep):
         os.environ["PYTHONPATH"] = inherited + os.pathsep + SITE if inherited else SITE
-    # Seeing a Gaudi, transformers would otherwise fetch kernels that are built for one.
+    change.claim(sys, "path", "meta_path")
+    change.note("os.environ['PYTHONPATH']")
+
+
+@patch("os", "Seeing a Gaudi, transformers would fetch kernels that are built for one.", when=_WHEN)
+def gaudi_hub_kernels(module: Any, change: Changes) -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")
-    if _importer not in sys.meta_path:
-        sys.meta_path.insert(0, _importer)
-        registry.patch_late(
-            "torch._dynamo.backends.registry",
-            "Gaudi's package registers the compile backend that transformers picks for it.",
-            gaudi_compile_backend,
-        )
+    change.note("os.environ['USE_HUB_KERNELS']")
 
 
-def gaudi_compile_backend(module: Any) -> None:
+@patch(
+    "importlib.util",
+    "An import of what the stand-in lacks must say so, where `find_spec` must return None.",
+    when=_WHEN,
+)
+def gaudi_probes(module: Any, change: Changes) -> None:
+    original = module._find_spec  # imports go to `importlib._bootstrap` for it
+
+    def _find_spec(name: str, *args: Any) -> Any:
+        try:
+            return original(name, *args)
+        except ModuleNotFoundError:
+            if name.startswith(PACKAGE + "."):
+                return None
+            raise
+
+    change.replace(module, "_find_spec", _find_spec)
+
+
+@patch(
+    "torch._dynamo.backends.registry",
+    "Gaudi's package registers the compile backend that transformers picks for it.",
+    when=_WHEN,
+)
+def gaudi_compile_backend(module: Any, change: Changes) -> None:
     def hpu_backend(graph: Any, example_inputs: Any, **options: Any) -> Any:
         return module.lookup_backend("aot_eager")(graph, example_inputs)  # options only tune Gaudi's speed
 
     module.register_backend(hpu_backend)
+    change.claim(module, "_BACKENDS", "_COMPILER_FNS")
 
 
 def _find_real() -> str | None:

@@ -63,20 +63,8 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if _is_provided(fullname):
             # As a package, so that `from module import name` comes here for a name that it lacks.
             return importlib.machinery.ModuleSpec(fullname, self, is_package=True)
-        if _is_probe():
-            return None
         raise ModuleNotFoundError(_lacking(fullname))
 
     def exec_module(self, module: ModuleType) -> None:
         members = {each.__name__: each for each in MEMBERS.get(_inner(module.__name__), ())}
         vars(module).update(members, __getattr__=attribute_hook(module.__name__))
-
-
-def _is_probe() -> bool:
-    """Whether the caller only asks if a module exists, and so must get None rather than an error."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_name in ("find_spec", "_find_spec"):
-        if frame.f_code is importlib.util.find_spec.__code__:
-            return True
-        frame = frame.f_back
-    return False

@@ -1,1 +1,1 @@
-"""Keeping apart what each rank would own as a process."""
+"""Keeping apart what each rank would own as a process. Importing a module here registers its patches."""

@@ -1,49 +1,69 @@
-"""The switches that torch keeps in C++ for a whole process, and that a `with` block sets for a while."""
+"""The switches that torch keeps in C++ for a whole process."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fakeaccel._machine.parts import Process
+from fakeaccel._ranks.isolation.process_state import Isolation, Swap
+from fakeaccel._ranks.scheduler import Job
+from fakeaccel._registry import Changes, Scope, patch
+
 _C: Any = torch._C
 
-# How to read each, and how to write it.
-_FLAGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
-    *(
-        (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kernel}"))
+# By name: how to read each, and how to write it.
+_FLAGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
+    **{
+        f"{kernel} attention": (
+            getattr(_C, f"_get_{kernel}_sdp_enabled"),
+            getattr(_C, f"_set_sdp_use_{kernel}"),
+        )
         for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    },
+    "the order of attention's kernels": (
+        lambda: tuple(_C._get_sdp_priority_order()),
+        lambda order: _C._set_sdp_priority_order(list(order)),
     ),
-    (lambda: tuple(_C._get_sdp_priority_order()), lambda order: _C._set_sdp_priority_order(list(order))),
-    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
-    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
-    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
-    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
-    (
+    **{
+        name: (getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
+        for name in ("mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")
+    },
+    "anomaly mode": (
         lambda: (_C.is_anomaly_enabled(), _C.is_anomaly_check_nan_enabled()),
         lambda pair: _C.set_anomaly_enabled(*pair),
     ),
-    (
+    "deterministic algorithms": (
         lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
         lambda pair: _C._set_deterministic_algorithms(pair[0], warn_only=pair[1]),
     ),
-]
+    "the default dtype": (torch.get_default_dtype, _C._set_default_dtype),
+}
 
 
-@functools.cache
-def _interned(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return values
+def _read() -> list[object]:
+    return [read() for read, _ in _FLAGS.values()]
 
 
-class Flags:
-    @property
-    def values(self) -> tuple[Any, ...]:
-        """All of them. Equal values are one object, so ranks that agree cost no write."""
-        return _interned(tuple([read() for read, _ in _FLAGS]))
+class _Flags(Swap):
+    def __init__(self) -> None:
+        self._inherited = _read()
+        self._saved: dict[Process, list[object]] = {}
 
-    @values.setter
-    def values(self, values: tuple[Any, ...]) -> None:
-        for (_, write), value in zip(_FLAGS, values, strict=True):
-            write(value)
+    def switch(self, old: Process, new: Process, keep: bool) -> None:
+        current = self._saved[old] = _read()
+        if (wanted := self._saved.get(new, self._inherited)) != current:
+            for (_, write), before, value in zip(_FLAGS.values(), current, wanted, strict=True):
+                if value != before:
+                    write(value)
+
+
+@patch(
+    "torch", "torch keeps these switches for a whole process, where each rank sets its own.", scope=Scope.JOB
+)
+def flags_of_each_rank(module: Any, change: Changes, job: Job) -> None:
+    job.parts[Isolation].swaps.append(_Flags())
+    for name in _FLAGS:
+        change.note(name)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import _random
-import ctypes
 import random
 from typing import Any
 
 import numpy as np
 import torch
 
+from fakeaccel._bridge.layouts import twister_bytes
 from fakeaccel._machine.generators import DEFAULT_SEED
+from fakeaccel._machine.parts import Process
+from fakeaccel._ranks.isolation.process_state import Isolation, Swap
+from fakeaccel._ranks.scheduler import Job
+from fakeaccel._registry import Changes, Scope, patch
 
-_TWISTER_BYTES = 625 * 4  # its key and its position
 _python_generator: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
-class Generators:
+class _States:
     """The states that one process's generators have while another's are in force.
 
     Python and numpy take longer to give out a state than a rank takes over a collective, and few
@@ -61,7 +63,28 @@ def _bit_generator() -> Any:
 
 def _fingerprints() -> tuple[bytes, bytes | None]:
     """The bytes of Python's generator, and of numpy's if it is of the usual kind."""
-    header, bits = object.__basicsize__, _bit_generator()
-    python = ctypes.string_at(id(_python_generator) + header, _random.Random.__basicsize__ - header)
-    usual = type(bits) is np.random.MT19937
-    return python, ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if usual else None
+    bits = _bit_generator()
+    return twister_bytes(_python_generator), twister_bytes(bits) if type(bits) is np.random.MT19937 else None
+
+
+class _Generators(Swap):
+    def __init__(self) -> None:
+        _fingerprints()  # an unknown layout is refused now, and not between two turns
+        self._states: dict[Process, _States] = {}
+
+    def switch(self, old: Process, new: Process, keep: bool) -> None:
+        if keep:
+            self._of(old).save()
+        self._of(new).restore()
+
+    def _of(self, process: Process) -> _States:
+        if process not in self._states:
+            self._states[process] = _States(process.rank or 0)  # as with processes, no two start alike
+        return self._states[process]
+
+
+@patch("torch", "Ranks would draw from one stream of numbers, and reseed each other.", scope=Scope.JOB)
+def generators_of_each_rank(module: Any, change: Changes, job: Job) -> None:
+    job.parts[Isolation].swaps.append(_Generators())
+    for generator in ("torch", "random", "numpy.random"):
+        change.note(f"the state of {generator}'s global generator")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TextIO
 
-from fakeaccel._ranks.ranks import current_rank
+from fakeaccel._ranks.scheduler import current_rank
+from fakeaccel._registry import Changes, Scope, patch
 
 
 class _Labelled:
@@ -57,13 +56,8 @@ def _label() -> str:
     return f"[rank{rank.number}]: " if (rank := current_rank()) else ""
 
 
-@contextlib.contextmanager
-def labelled_output() -> Iterator[None]:
-    out: Any = _Labelled(sys.stdout)
-    err: Any = _Labelled(sys.stderr)
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        try:
-            yield
-        finally:
-            out.end()
-            err.end()
+@patch("sys", "Ranks share one terminal, where their lines would mix.", scope=Scope.JOB, when="with --label")
+def labelled_output(module: Any, change: Changes) -> None:
+    for name in ("stdout", "stderr"):
+        change.replace(module, name, stream := _Labelled(getattr(module, name)))
+        change.undo.callback(stream.end)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import functools
 import queue
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from fakeaccel._ranks.ranks import here
+from fakeaccel._ranks.scheduler import Job, here
+from fakeaccel._registry import Changes, Scope, patch
 
-_requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+class Requests(queue.SimpleQueue[Callable[[], None]]):
+    """The handlers that a job's ranks have asked for."""
+
+    def serve(self) -> None:
+        """Set them. The caller of `spawn` does, as it watches the ranks."""
+        while not self.empty():
+            self.get()()
 
 
 class _Relay:
@@ -29,9 +36,9 @@ class _Relay:
             return self.set_handler(number, handler)
         if number not in self.earlier:
             installed: concurrent.futures.Future[None] = concurrent.futures.Future()
-            (done := threading.Lock()).acquire()  # a bare lock, so that the baton stays here
+            (done := threading.Lock()).acquire()  # a bare lock, so that this rank keeps its turn
             installed.add_done_callback(lambda _: done.release())
-            _requests.put(functools.partial(self._install, number, installed))
+            task.rank.job.parts[Requests].put(functools.partial(self._install, number, installed))
             while not done.acquire(timeout=0.05):
                 task.rank.job.check(task)
             installed.result()
@@ -56,20 +63,14 @@ class _Relay:
                 signal.raise_signal(number)
 
 
-def serve() -> None:
-    """Set the handlers that ranks have asked for. The caller of `spawn` does, as it watches them."""
-    while not _requests.empty():
-        _requests.get()()
+@patch("signal", "Only the main thread may set a handler, and a rank is not that.", scope=Scope.JOB)
+def signals_of_each_rank(module: Any, change: Changes, job: Job) -> None:
+    relay = _Relay()
 
-
-@contextlib.contextmanager
-def relayed() -> Iterator[None]:
-    relay: Any = _Relay()
-    signal.signal = relay
-    try:
-        yield
-    finally:
-        serve()
-        signal.signal = relay.set_handler
+    @change.undo.callback
+    def restore() -> None:
+        job.parts[Requests].serve()
         for number, handler in relay.earlier.items():
-            signal.signal(number, handler)
+            relay.set_handler(number, handler)
+
+    change.replace(module, "signal", relay)

@@ -1,19 +1,17 @@
-"""While ranks run: threads inherit their rank, and the standard library's waits pass the baton."""
+"""The threads that a rank starts, which belong to that rank."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
-from fakeaccel._collectives import world
 from fakeaccel._machine.state import local
-from fakeaccel._ranks.isolation import library_waits
+from fakeaccel._ranks.hooks import Hooks
 from fakeaccel._ranks.pending import LOCK
-from fakeaccel._ranks.ranks import Task, Unwind, here
-
-sleep = time.sleep  # the one that passes no baton
+from fakeaccel._ranks.scheduler import Job, Task, Unwind, here
+from fakeaccel._registry import Changes, Scope, patch
 
 
 def _start(original: Callable[..., None], thread: threading.Thread) -> None:
@@ -25,20 +23,18 @@ def _start(original: Callable[..., None], thread: threading.Thread) -> None:
     def run_in_rank() -> None:
         here.task = task
         local.enter(rank.context)
-        world.adopt_groups(rank)
         try:
-            with contextlib.suppress(Unwind):
+            with contextlib.suppress(Unwind), rank.job.parts[Hooks].thread(rank):
                 run()
         finally:
             vars(thread).pop("run", None)
-            world.forget_groups(rank)
             with LOCK:
                 rank.tasks.remove(task)
 
     with LOCK:
         rank.tasks.append(task)
     thread.run = run_in_rank  # type: ignore[method-assign]
-    here.task = None  # it waits for the thread to be up, which is no reason to pass the baton
+    here.task = None  # it waits for the thread to be up, which is no reason to give up the turn
     try:
         return original(thread)
     except RuntimeError:
@@ -49,18 +45,8 @@ def _start(original: Callable[..., None], thread: threading.Thread) -> None:
         here.task = parent
 
 
-@contextlib.contextmanager
-def rank_aware() -> Iterator[None]:
-    start = threading.Thread.start
-    changes = [
-        (threading.Thread, "start", lambda thread: _start(start, thread)),
-        *library_waits.replacements(),
-    ]
-    with contextlib.ExitStack() as stack:
-        for holder, name, value in changes:
-            if name in vars(holder):
-                stack.callback(setattr, holder, name, vars(holder)[name])
-            else:
-                stack.callback(delattr, holder, name)
-            setattr(holder, name, value)
-        yield
+@patch("threading", "A thread that a rank starts must have that rank's groups and device.", scope=Scope.JOB)
+def threads_of_each_rank(module: Any, change: Changes, job: Job) -> None:
+    start = module.Thread.start
+    change.replace(module.Thread, "start", lambda thread: _start(start, thread))
+    change.note("the `run` of each thread that a rank starts")

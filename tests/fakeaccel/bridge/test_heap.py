@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fakeaccel._bridge import heap
-from fakeaccel._machine import memory
+from fakeaccel._machine import lifetime
 
 MIB = 2**20
 
@@ -16,7 +16,7 @@ MIB = 2**20
 def test_the_heap_is_trimmed_only_while_the_peak_rises(monkeypatch):
     gc.collect()  # so that only these tensors are freed
     trim, counts = mock.Mock(), []
-    monkeypatch.setattr(memory, "trimmer", heap.Trimmer(mock.Mock(side_effect=[100, 100, 101]), trim))
+    monkeypatch.setattr(lifetime, "trimmer", heap.Trimmer(mock.Mock(side_effect=[100, 100, 101]), trim))
     for _ in range(6):
         torch.empty(32 * MIB, dtype=torch.uint8, device="hpu")
         counts.append(trim.call_count)

@@ -2,10 +2,11 @@ import platform
 
 import torch
 
-from fakeaccel._patches import PATCHES
+from fakeaccel._cli.survey import all_patches
+from fakeaccel._registry import Scope
 
 # Importing every patch's target takes seconds, which one test spends for all.
-WITHOUT_IMPORTS = "from fakeaccel._cli import self_test; self_test.PATCHES = []"
+WITHOUT_IMPORTS = "from fakeaccel._cli import survey; survey.try_patches = list"
 
 
 def test_it_shows_the_versions_every_patch_with_its_reason_and_a_passing_self_test(cli):
@@ -15,9 +16,11 @@ def test_it_shows_the_versions_every_patch_with_its_reason_and_a_passing_self_te
     assert f"Python {platform.python_version()}" in text
     assert f"torch {torch.__version__.partition('+')[0]}" in text
     assert "1 x acme, backend accl, profile cuda" in text
-    for patch in PATCHES:
-        assert f"{patch.name}: in force on {patch.target}" in text
+    for patch in all_patches():
+        state = "applied to" if patch.when or patch.scope is Scope.JOB else "in force on"
+        assert f"{patch.name}: {state} {patch.target}" in text
         assert " ".join(patch.reason.split()) in text
+    assert "Changes: threading.Thread.join" in text and "GONE" not in text
     assert text.endswith("Every self-test passed.")
 
 
@@ -43,4 +46,27 @@ def test_a_reader_that_leaves_early_gets_no_traceback(cli):
     result = cli(
         "doctor", before="import os; reader, writer = os.pipe(); os.dup2(writer, 1); os.close(reader)"
     )
+    assert (result.returncode, result.stderr) == (1, "")
+
+
+def test_it_names_each_target_that_has_gone(cli):
+    before = """
+        import sys, torch._refs, torch.nn.utils.parametrize
+        del torch._refs.is_noncontiguous_supported, torch.nn.utils.parametrize._cache
+        sys.modules["torch.distributed.fsdp.sharded_grad_scaler"] = None
+    """
+    result = cli("doctor", before=before)
+    assert {line.strip() for line in result.stdout.splitlines() if "GONE" in line} == {
+        "GONE: torch._refs.is_noncontiguous_supported",
+        "GONE: torch.nn.utils.parametrize:_cache",
+        "GONE: torch.distributed.fsdp.sharded_grad_scaler",
+    }
+    assert "FAILED  every patch applies to this torch" in result.stdout
+    assert result.returncode == 1
+
+
+def test_it_lists_the_patches_even_when_one_cannot_be_applied(cli):
+    result = cli("doctor", before="import torch; del torch.accelerator.Graph")
+    assert "accelerator_functions: FAILED on torch.accelerator" in result.stdout
+    assert "autograd_engine: in force on torch.autograd" in result.stdout
     assert (result.returncode, result.stderr) == (1, "")

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import fakeaccel
-from fakeaccel._install import registration as _registration
-from fakeaccel._install import requirements as _requirements
+from fakeaccel._install import registration, requirements
 from fakeaccel._settings import Settings, decode
 from tests.support import run_python
 
@@ -88,14 +87,14 @@ def test_settings_survive_the_variable():
 
 def test_another_backend_is_named():
     with pytest.raises(fakeaccel.FakeAccelError, match="already has the PrivateUse1 backend 'hpu'"):
-        _registration.register(Settings(name="npu"))
+        registration.register(Settings(name="npu"))
 
 
 @pytest.mark.parametrize("given", [{"name": "cuda"}, {"name": "xla"}, {"name": "add"}, {"backend": "gloo"}])
 def test_a_name_that_torch_uses_is_refused(monkeypatch, given):
     monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")
     with pytest.raises(ValueError, match="torch already uses that name"):
-        _registration.register(Settings(**{"name": "npu"} | given))
+        registration.register(Settings(**{"name": "npu"} | given))
 
 
 def test_an_old_torch_is_refused(monkeypatch):
@@ -108,7 +107,7 @@ def test_an_old_torch_is_refused(monkeypatch):
 
 def test_a_newer_torch_is_tried_and_what_it_lacks_is_named(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "3.0.0a0+git")
-    _requirements.check_torch()
+    requirements.check_torch()
     monkeypatch.delattr(torch._C._acc, "create_empty_tensor")
     with pytest.raises(fakeaccel.UnsupportedError, match=r"lacks torch\._C\._acc\.create_empty_tensor"):
         fakeaccel.install()

@@ -16,7 +16,7 @@ from torch.testing._internal.common_methods_invocations import (
 )
 from torch.testing._internal.common_modules import module_db
 
-from fakeaccel._machine.activity import KERNEL
+from fakeaccel._machine.state import channels
 from tests.fakeaccel.ops.mirror import assert_same, is_dense, mirror, tensors_in
 
 OPS = {
@@ -65,7 +65,7 @@ def compare(call, arguments, device, *, values=True, backward=True, layouts=True
         if "Generator" in str(activity.detail._schema) or activity.name in SEEDED:
             draws.append(activity)
 
-    with KERNEL.observed(before=note_draw):
+    with channels.kernel.observed(before=note_draw):
         actual = call(*on_device)
     options = {"values": values and not draws, "layouts": layouts, **tolerance}
     assert_same((actual, tensors_in(on_device)), (expected, tensors_in(on_cpu)), **options)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import io
 import multiprocessing.reduction
 import operator
@@ -10,7 +11,11 @@ import os
 import signal
 import time
 
+import pytest
 import torch
+
+import fakeaccel
+from tests.fakeaccel.patches.probing import before_install, in_child, with_settings
 
 
 def accelerator_functions():
@@ -47,6 +52,7 @@ def data_parallel_copies():
     assert gathered.device == torch.device("hpu:2")
 
 
+@before_install(lambda: importlib.import_module("torch.testing._internal.common_utils"))
 def test_flags():
     from torch.testing._internal import common_utils
 
@@ -107,3 +113,92 @@ def storage_constructor():
 
 def storage_resize():
     assert torch.ones(1, device="hpu").untyped_storage().resize_(8).nbytes() == 8
+
+
+def import_hook():
+    from torch.testing._internal.common_device_type import get_desired_device_type_test_bases
+
+    assert len(get_desired_device_type_test_bases(only_for=["hpu"])) == 1
+
+
+def device_backend():
+    assert torch.ones(1, device="hpu").is_hpu
+
+
+@with_settings("name=acme")
+def storage_methods():
+    assert torch.ones(1, device="acme").untyped_storage().is_acme
+
+
+def _backward():
+    torch.ones((), requires_grad=True).clone().backward()
+    return True
+
+
+def early_engine():
+    assert _backward() and in_child(_backward)
+
+
+def forks():
+    torch.ones(1, device="hpu")
+    assert not in_child(lambda: torch.ones(1, device="hpu"))
+
+
+def settings_variable():
+    assert os.environ["FAKEACCEL"] == "1"
+
+
+def lazy_bits_in_copies():
+    target = torch.tensor([0j]).to("hpu")
+    target.conj().copy_(torch.tensor([1j]))
+    assert target.tolist() == [-1j]
+
+
+def pinned_memory():
+    assert torch.ones(1).pin_memory().is_pinned()
+
+
+def guarded_tensors():
+    with pytest.raises(fakeaccel.StreamRaceError):
+        torch.ones(1, device="hpu").to("cpu", non_blocking=True).sum()
+
+
+@with_settings("profile=mps")
+def printing_in_float64():
+    assert str(torch.ones(1, device="hpu")) == "tensor([1.], device='hpu:0')"
+
+
+@with_settings("profile=mps")
+def grad_scaler():
+    _scaled_step(torch.amp.GradScaler("hpu"))
+
+
+@with_settings("profile=mps")
+def sharded_grad_scaler():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    _be_the_only_rank()
+    _scaled_step(ShardedGradScaler("hpu"))
+
+
+def _scaled_step(scaler):
+    weight = torch.ones(1, device="hpu", requires_grad=True)
+    scaler.scale(weight * 2).backward()
+    scaler.unscale_(torch.optim.SGD([weight]))
+    assert weight.grad.item() == 2
+
+
+def _be_the_only_rank():
+    torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+
+def zero_redundancy_state():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    _be_the_only_rank()
+    weight = torch.ones(1, device="hpu", requires_grad=True)
+    optimizer = ZeroRedundancyOptimizer([weight], torch.optim.SGD, lr=0.1, momentum=0.9)
+    (weight * 2).backward()
+    optimizer.step()
+    optimizer.consolidate_state_dict()
+    assert optimizer.state_dict()["state"][0]["momentum_buffer"].item() == 2

@@ -1,31 +1,27 @@
-"""Run each patch's probe with and without that patch, each in a fork of this process. Prints JSON."""
+"""Run patches' probes with and without their patch, each in a fork of this process. Prints JSON."""
 
 import faulthandler
 import importlib
-import inspect
 import json
 import os
-import pkgutil
 import signal
 import sys
 import traceback
 from pathlib import Path
 
 import fakeaccel
-from fakeaccel._patches import PATCHES
+from fakeaccel._cli.survey import all_patches
 
-# Patches for a module that was imported before the device was installed.
-IMPORTED_FIRST = {"test_flags"}
+SUBJECTS = sorted(path.stem.removeprefix("probes_") for path in Path(__file__).parent.glob("probes_*.py"))
 
 
-def probes():
-    found = {}
-    for each in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if each.name.startswith("probes_"):
-            found |= inspect.getmembers(
-                importlib.import_module(f"{__package__}.{each.name}"), inspect.isfunction
-            )
-    return found
+def probes(subject):
+    module = importlib.import_module(f"{__package__}.probes_{subject}")
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+    }
 
 
 def passes(patch, probe, *, patched):
@@ -37,10 +33,10 @@ def passes(patch, probe, *, patched):
         faulthandler.disable()
         os.dup2(2, 1)
         if not patched:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            PATCHES.remove(patch)
-        if patch.name in IMPORTED_FIRST:
-            importlib.import_module(patch.target)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            os.dup2(1, 2)
+            patch.function = lambda *args: None
+        getattr(probe, "prepare", list)()
         fakeaccel.install()
         probe()
     except BaseException:
@@ -50,13 +46,12 @@ def passes(patch, probe, *, patched):
     os._exit(0)
 
 
-def main():
+def main(subject):
     import torch._dynamo  # noqa: F401 (once, rather than in every fork)
 
-    known = probes()
+    patches = {patch.name: patch for patch in all_patches()}
     outcomes = {
-        patch.name: [passes(patch, known[patch.name], patched=each) for each in (True, False)]
-        for patch in PATCHES
-        if patch.name in known
+        name: [passes(patches[name], probe, patched=each) for each in (True, False)]
+        for name, probe in probes(subject).items()
     }
     print(json.dumps(outcomes))

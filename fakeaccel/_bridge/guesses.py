@@ -1,0 +1,81 @@
+"""Every guess from a thread's frames or bytecode, each with the reason why nothing explicit can serve."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import os
+import sys
+import threading
+from types import CodeType, FrameType
+
+from fakeaccel._bridge.sites import is_user_file
+
+_BLOCKING_CALLS = frozenset({"acquire", "wait", "get", "barrier", "__enter__"})
+_WITH = ("BEFORE_WITH", "SETUP_WITH")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# Every frame that C++ can enter while it cannot take an exception. `Guard.type_` is in the first.
+_KERNEL_CODE = (
+    *(os.path.join(_PACKAGE, folder, "") for folder in ("_bridge", "_machine", "_ops")),
+    os.path.join(_PACKAGE, "_patches", "signals.py"),
+)
+_CLEANUPS = ("__enter__", "__exit__", "__del__")
+
+
+def frame_of(thread: threading.Thread) -> FrameType | None:
+    return sys._current_frames().get(thread.ident or 0)
+
+
+def position_of(frame: FrameType | None) -> tuple[CodeType, int] | None:
+    """The instruction that a frame is at. A thread that stays at one is taken to be in a C call."""
+    return None if frame is None else (frame.f_code, frame.f_lasti)
+
+
+def is_blocked(frame: FrameType) -> bool:
+    """Whether a frame that stands still is in a C call that waits, with no timeout, to be woken.
+
+    A bare lock is a C type: its `acquire` cannot be replaced, and it tells nobody who waits for it.
+    """
+    line: int | None = None
+    names: set[object] = set()
+    starts = dict(dis.findlinestarts(frame.f_code))
+    for instruction in dis.get_instructions(frame.f_code):
+        line = starts.get(instruction.offset, line)
+        if instruction.offset == frame.f_lasti and instruction.opname in _WITH:
+            return True
+        if line == frame.f_lineno and instruction.opname != "LOAD_GLOBAL":
+            value = instruction.argval
+            values = value if isinstance(value, tuple) else [value]
+            names.update(each for each in values if type(each) is str)
+    return "timeout" not in names and not _BLOCKING_CALLS.isdisjoint(names)
+
+
+def is_in_kernel(frame: FrameType | None, functions: tuple[str, ...] = ()) -> bool:
+    """Whether a kernel of ours, or a function of one of these names, is on the stack.
+
+    A flag would cost every op two writes, and a signal could still arrive before the first.
+    """
+    while frame is not None:
+        if frame.f_code.co_filename.startswith(_KERNEL_CODE) or frame.f_code.co_name in functions:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_in_users_code(frame: FrameType) -> bool:
+    """Whether an exception raised here leaves no kernel, context manager or finalizer half done.
+
+    The interpreter does not say when it is in the last two.
+    """
+    return is_user_file[frame.f_code.co_filename] and not is_in_kernel(frame, _CLEANUPS)
+
+
+def is_top_level_of_import(frame: FrameType) -> bool:
+    """Whether a frame is the body of a module that is being imported, or of a class in it.
+
+    An import hook cannot tell that from the functions that the module calls, and those may be the
+    whole of a correct program.
+    """
+    in_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    return not in_function and getattr(frame.f_globals.get("__spec__"), "_initializing", False)

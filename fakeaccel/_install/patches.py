@@ -1,0 +1,10 @@
+"""Importing a module registers its patches. Importing this registers all that are applied unasked."""
+
+import torch
+
+import fakeaccel._libraries.rank_globals
+import fakeaccel._patches
+import fakeaccel._ranks.isolation.patches
+
+if torch.distributed.is_available():
+    import fakeaccel._collectives.lifecycle  # noqa: F401

@@ -1,0 +1,128 @@
+"""Accounting for device memory: how much each process holds, and whether there is room for more."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from fakeaccel._bridge.sites import Site, describe, user_site
+from fakeaccel._machine.parts import Process
+
+
+class Block(weakref.ref[torch.UntypedStorage]):
+    """The bytes that one storage is charged for. It refers to that storage weakly."""
+
+    __slots__ = ("nbytes",)
+
+    nbytes: int
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    @property
+    def site(self) -> Site:
+        """Where the user asked for it."""
+        raise NotImplementedError
+
+
+class Pool:
+    """The memory of one device, which all the ranks of its node draw on."""
+
+    __slots__ = ("allocators", "used")
+
+    def __init__(self) -> None:
+        self.used = 0
+        self.allocators: weakref.WeakSet[Allocator] = weakref.WeakSet()
+
+
+class Memory:
+    """The memory of every device."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # of each device
+        self.pools: dict[tuple[int, int], Pool] = collections.defaultdict(Pool)  # by node and index
+
+    def allocators(self) -> list[Allocator]:
+        return [each for pool in list(self.pools.values()) for each in list(pool.allocators)]
+
+
+class Allocator:
+    """One process's share of one device's memory. It caches nothing, so its figures are exact."""
+
+    def __init__(self, memory: Memory, process: Process, device: torch.device) -> None:
+        self.memory = memory
+        self.process = process
+        self.device = device
+        self.index: int = device.index
+        self.pool = memory.pools[process.node, self.index]
+        self.fraction = 1.0
+        self.live: set[Block] = set()
+        self.allocated = self.peak = self.count = self.peak_count = 0
+        self.reset_totals()
+        self.pool.allocators.add(self)
+
+    def reset_peak(self) -> None:
+        self.peak, self.peak_count = self.allocated, self.count
+
+    def reset_totals(self) -> None:
+        self.freed_bytes = self.freed_count = self.refusals = 0
+        self._bytes_at_reset, self._count_at_reset = self.allocated, self.count
+
+    @property
+    def total_bytes(self) -> int:
+        return self.allocated + self.freed_bytes - self._bytes_at_reset
+
+    @property
+    def total_count(self) -> int:
+        return self.count + self.freed_count - self._count_at_reset
+
+    def check_room(self, nbytes: int) -> None:
+        capacity = self.memory.capacity
+        if nbytes and (
+            self.pool.used + nbytes > capacity or self.allocated + nbytes > capacity * self.fraction
+        ):
+            raise self.out_of_memory(f"Tried to allocate {format_bytes(nbytes)}")
+
+    def out_of_memory(self, attempt: str) -> torch.OutOfMemoryError:
+        self.refusals += 1
+        capacity = self.memory.capacity
+        limit = f", of which this process may use {self.fraction:.0%}" if self.fraction < 1 else ""
+        others = self.pool.used - self.allocated
+        shared = f" Others that share the device hold {format_bytes(others)}." if others else ""
+        live = [each for allocator in self.pool.allocators for each in list(allocator.live)]
+        return torch.OutOfMemoryError(
+            f"{self.device.type.upper()} out of memory. {attempt} at {describe(user_site())}\n"
+            f"{self.device} has a total capacity of {format_bytes(capacity)}{limit}, "
+            f"and {format_bytes(max(capacity - self.pool.used, 0))} is free.{shared} "
+            "The largest live allocations:\n" + (largest(live) or "  none")
+        )
+
+
+def is_host_out_of_memory(error: RuntimeError) -> bool:
+    return "DefaultCPUAllocator" in str(error)
+
+
+def largest(blocks: Iterable[Block], limit: int = 5) -> str:
+    """A table of the user's lines that hold the most memory among `blocks`."""
+    sizes = collections.defaultdict(list)
+    for block in blocks:
+        if block.nbytes:
+            sizes[block.site].append(block.nbytes)
+    lines: dict[str, list[int]] = collections.defaultdict(list)
+    for site, each in sizes.items():
+        lines[describe(site)] += each
+    ranked = sorted(lines.items(), key=lambda item: (-sum(item[1]), item[0]))[:limit]
+    return "\n".join(
+        f"  {format_bytes(sum(each)):>10} in {len(each)} tensor{'s' * (len(each) > 1)}  {line}"
+        for line, each in ranked
+    )
+
+
+def format_bytes(nbytes: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= size:
+            return f"{nbytes / size:.2f} {unit}"
+    return f"{nbytes} bytes"

@@ -1,0 +1,132 @@
+"""The one path that every activity takes. Checks, the trace and injected faults are its observers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from torch._ops import OpOverload
+
+from fakeaccel._bridge.sites import user_site
+from fakeaccel._machine.activity import Activity, CollectiveCall, CopyMode, Kind, Request
+from fakeaccel._machine.memory import Region
+from fakeaccel._machine.streams import Mark, Timeline
+
+_Detail = TypeVar("_Detail")
+
+# Called with the activity, the regions that it reads, and those that it writes.
+Observer = Callable[[Activity[_Detail], Sequence[Region], Sequence[Region]], None]
+
+_wiring = threading.RLock()  # threads attach and detach observers at once
+
+
+class Channel(Generic[_Detail]):
+    """The observers of one kind of activity.
+
+    Those in `before` may refuse it by raising. Those in `after` also see, among the writes, the
+    tensors that it made.
+    """
+
+    __slots__ = ("after", "before", "kind")
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        self.before: tuple[Observer[_Detail], ...] = ()
+        self.after: tuple[Observer[_Detail], ...] = ()
+
+    def attach(
+        self, *, before: Observer[_Detail] | None = None, after: Observer[_Detail] | None = None
+    ) -> None:
+        with _wiring:
+            self.before += (before,) if before else ()
+            self.after += (after,) if after else ()
+
+    def detach(self, *observers: object) -> None:
+        with _wiring:
+            self.before = tuple(each for each in self.before if each not in observers)
+            self.after = tuple(each for each in self.after if each not in observers)
+
+    @contextlib.contextmanager
+    def observed(
+        self, *, before: Observer[_Detail] | None = None, after: Observer[_Detail] | None = None
+    ) -> Iterator[None]:
+        self.attach(before=before, after=after)
+        try:
+            yield
+        finally:
+            self.detach(before, after)
+
+    def activity(self, name: str, stream: Timeline, detail: _Detail) -> Activity[_Detail]:
+        """The next activity on `stream`. No observer has heard of it yet."""
+        activity: Activity[_Detail] = Activity()
+        activity.kind = self.kind
+        activity.name = name
+        activity.stream = stream
+        activity.tick = stream.tick = stream.tick + 1
+        activity.site = user_site(None, 3)
+        activity.detail = detail
+        activity.selection = None
+        return activity
+
+    def begin(
+        self,
+        name: str,
+        stream: Timeline,
+        reads: Sequence[Region] = (),
+        writes: Sequence[Region] = (),
+        *,
+        detail: _Detail,
+    ) -> Activity[_Detail]:
+        activity = self.activity(name, stream, detail)
+        for observe in self.before:
+            observe(activity, reads, writes)
+        return activity
+
+    def end(
+        self, activity: Activity[_Detail], reads: Sequence[Region] = (), writes: Sequence[Region] = ()
+    ) -> None:
+        for observe in self.after:
+            observe(activity, reads, writes)
+
+
+class Channels:
+    """A channel for each kind of activity."""
+
+    def __init__(self) -> None:
+        self.alloc: Channel[Request] = Channel(Kind.ALLOC)
+        self.free: Channel[Request] = Channel(Kind.FREE)  # from a finalizer: observers must not raise
+        self.kernel: Channel[OpOverload] = Channel(Kind.KERNEL)
+        self.copy: Channel[CopyMode] = Channel(Kind.COPY)
+        self.sync: Channel[Mark] = Channel(Kind.SYNC)  # what the host waits for
+        self.poll: Channel[Mark] = Channel(Kind.POLL)  # what a `query()` finds complete
+        self.record: Channel[None] = Channel(Kind.RECORD)  # with the stream and tensor of `record_stream`
+        self.collective: Channel[CollectiveCall] = Channel(Kind.COLLECTIVE)
+        self.work = self.kernel, self.copy, self.collective  # those that touch values
+        # Called whenever the host learns that some work is complete. They must not raise.
+        self.on_finish: list[Callable[[], None]] = []
+
+    def synchronize(
+        self, name: str, stream: Timeline, mark: Mark | None = None, *, polling: bool = False
+    ) -> None:
+        """Make the host wait for `mark`, which is by default all the work on `stream`."""
+        channel = self.poll if polling else self.sync
+        if mark is None:
+            mark = stream.mark()
+        if not (channel.before or channel.after):
+            return self.finish(mark)
+        activity = channel.begin(name, stream, detail=mark)
+        self.finish(mark)
+        return channel.end(activity)
+
+    def finish(self, mark: Mark) -> None:
+        """Note that the host has seen the work up to `mark` complete."""
+        for stream, tick in mark.items():
+            stream.finished = max(stream.finished, tick)
+        for listener in self.on_finish:
+            listener()
+
+    def record_stream(self, stream: Timeline, regions: Sequence[Region]) -> None:
+        """Keep the memory of `regions` from reuse until `stream` is done with it."""
+        self.record.end(self.record.begin("record_stream", stream, regions, detail=None), regions)

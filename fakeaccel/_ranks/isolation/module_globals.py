@@ -1,0 +1,136 @@
+"""Giving each rank a value of its own for a global of a module."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+
+from fakeaccel._errors import UsageError
+from fakeaccel._machine.parts import Process
+from fakeaccel._ranks.isolation.process_state import Isolation, Swap
+from fakeaccel._ranks.scheduler import Job
+from fakeaccel._registry import Changes
+
+_UNSET = object()
+
+
+def _deep_copy(value: object) -> object:
+    """A bare `object()` marks "not set yet" by its identity, and a module is shared anyway."""
+    return value if type(value) is object or isinstance(value, ModuleType) else copy.deepcopy(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class RankLocal:
+    """A global that each rank has for itself. A rank's is made by `factory`, or else is a `copy`."""
+
+    name: str  # as in "package.module:Class.attribute"
+    factory: Callable[[], object] | None = None
+    copy: Callable[[object], object] = _deep_copy
+    set_late: bool = False  # whether its module may rightly be without it
+
+    @functools.cached_property
+    def module(self) -> str:
+        return self.name.partition(":")[0]
+
+    @functools.cached_property
+    def path(self) -> list[str]:
+        return self.name.partition(":")[2].split(".")
+
+    def holder(self) -> object | None:
+        """What has the attribute, if its module is imported and it is there."""
+        holder: object = sys.modules.get(self.module)
+        for name in self.path[:-1]:
+            holder = getattr(holder, name, None)
+        return holder if holder is not None and hasattr(holder, self.path[-1]) else None
+
+
+class Globals(Swap):
+    """The values of all the rank-local globals of one job, as lists in the order that they were found."""
+
+    def __init__(self) -> None:
+        self._found: list[RankLocal] = []
+        self._holders: list[object] = []
+        self._names: list[str] = []
+        self._initial: list[object] = []  # each value as it was found
+        self._missing: dict[str, RankLocal] = {}
+        self._modules = len(sys.modules)  # when it last looked for those
+        self._saved: dict[Process, list[object]] = {}
+        self.on_error: Callable[[Exception], None] | None = None
+
+    def add(self, entry: RankLocal, *, in_use: bool = False) -> object | None:
+        """Swap a global from now on, or from when it appears. Returns its holder, if it is there.
+
+        One that is `in_use` belongs to the running rank, so the others start from a copy made now.
+        """
+        if (holder := entry.holder()) is None:
+            self._missing[entry.name] = entry
+            return None
+        self._missing.pop(entry.name, None)
+        name = entry.path[-1]
+        if name in self._names and any(
+            each is holder and other == name for each, other in zip(self._holders, self._names, strict=True)
+        ):
+            return holder
+        value = getattr(holder, name)
+        self._initial.append(_copy_of(entry, value) if in_use and not entry.factory else value)
+        self._found.append(entry)
+        self._holders.append(holder)
+        self._names.append(name)
+        return holder
+
+    def switch(self, old: Process, new: Process, keep: bool) -> None:
+        if len(sys.modules) != self._modules:
+            self._modules = len(sys.modules)
+            for entry in list(self._missing.values()):
+                self.add(entry, in_use=True)
+        current = list(map(getattr, self._holders, self._names, itertools.repeat(_UNSET)))
+        self._saved[old] = current
+        wanted = self._saved.setdefault(new, [])
+        wanted += map(self._first_value, range(len(wanted), len(current)))
+        for position in itertools.compress(itertools.count(), map(operator.is_not, current, wanted)):
+            if wanted[position] is _UNSET:
+                delattr(self._holders[position], self._names[position])
+            else:
+                setattr(self._holders[position], self._names[position], wanted[position])
+
+    def _first_value(self, position: int) -> object:
+        entry, initial = self._found[position], self._initial[position]
+        try:
+            return entry.factory() if entry.factory else _copy_of(entry, initial)
+        except Exception as error:  # between two turns there is no rank to raise it in
+            assert self.on_error
+            self.on_error(error)
+            return initial
+
+
+def _copy_of(entry: RankLocal, value: object) -> object:
+    try:
+        return entry.copy(value)
+    except Exception as error:
+        raise UsageError(
+            f"each rank needs a copy of {entry.name}, which cannot be copied: {error}. "
+            "Give rank_local a factory that makes a new one"
+        ) from error
+
+
+def keep_apart(entries: Iterable[RankLocal], change: Changes, job: Job) -> None:
+    """Make `entries` rank-local for one job. This is the body of a patch that is a table of globals."""
+    table = job.parts[Globals]
+    if table.on_error is None:
+        table.on_error = job.fail
+        job.parts[Isolation].swaps.append(table)
+    for entry in entries:
+        has_gone = table.add(entry) is None and entry.module in sys.modules and not entry.set_late
+        if entry.module.startswith("fakeaccel."):  # a property, which its patch explains
+            continue
+        change.note_target(entry.module)
+        if has_gone:
+            change.note_gone(entry.name)
+        else:
+            change.note(entry.name)
