@@ -23,10 +23,12 @@ class _DeviceProperties:
 
 
 def is_available() -> bool:
+    """Whether the device can be used, which is so once it is installed."""
     return True
 
 
 def device_count() -> int:
+    """How many devices there are: the `device_count` of `fakeaccel.install`."""
     return machine.settings.device_count
 
 
@@ -36,11 +38,13 @@ def init() -> None:
 
 
 def is_initialized() -> bool:
+    """Whether this process may ask for the current device. A child forked after first use may not."""
     # torch asks this to learn whether it may call `current_device`, which is always so.
     return not machine.in_bad_fork
 
 
 def current_device() -> int:
+    """The index of this thread's current device, which is what "hpu" without an index means."""
     machine.check_fork()
     return local.index
 
@@ -107,32 +111,42 @@ def synchronize(device: Device = None) -> None:
 
 
 def get_device_properties(device: Device = None) -> _DeviceProperties:
+    """A device's `name` and `total_memory`, from the profile. None means the current device.
+
+    It also has `major`, `minor` and `multi_processor_count`, which are 1, 0 and 1.
+    """
     return _DeviceProperties(get_device_name(device), machine.memory.capacity)
 
 
 def get_device_name(device: Device = None) -> str:
+    """A device's name, which holds that of the profile in force, as in "fakeaccel generic"."""
     index_of(device)
     return f"fakeaccel {machine.profile.name}"
 
 
 def get_device_capability(device: Device = None) -> tuple[int, int]:
+    """The major and minor version of a device, which are always 1 and 0."""
     properties = get_device_properties(device)
     return properties.major, properties.minor
 
 
 def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    """Whether one device can reach another's memory, which is so for any two that differ."""
     return index_of(device) != index_of(peer_device)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Whether the profile in force has bfloat16."""
     return _has_dtype(torch.bfloat16)
 
 
 def is_tf32_supported() -> bool:
+    """Always false: float32 products keep their full precision."""
     return False
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
+    """The dtypes that `torch.autocast` may cast to under the profile in force."""
     return [dtype for dtype in (torch.float16, torch.bfloat16) if _has_dtype(dtype)]
 
 

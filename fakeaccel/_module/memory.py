@@ -15,18 +15,22 @@ def _allocator(device: Device) -> Allocator:
 
 
 def memory_allocated(device: Device = None) -> int:
+    """The bytes that this process's live tensors hold on a device. None means the current device."""
     return _allocator(device).allocated
 
 
 def max_memory_allocated(device: Device = None) -> int:
+    """The peak of `memory_allocated` since the start, or since `reset_peak_memory_stats`."""
     return _allocator(device).peak
 
 
 def memory_reserved(device: Device = None) -> int:
+    """The bytes that the allocator holds. It caches nothing, so this is `memory_allocated`."""
     return memory_allocated(device)
 
 
 def max_memory_reserved(device: Device = None) -> int:
+    """The peak of `memory_reserved`, which is `max_memory_allocated`."""
     return max_memory_allocated(device)
 
 
@@ -45,18 +49,22 @@ def empty_cache() -> None:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
+    """Start every peak again from what is allocated now."""
     _allocator(device).reset_peak()
 
 
 def reset_max_memory_allocated(device: Device = None) -> None:
+    """The older name of `reset_peak_memory_stats`."""
     reset_peak_memory_stats(device)
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """Set the "allocated" and "freed" totals of `memory_stats`, and its count of OOMs, to zero."""
     _allocator(device).reset_totals()
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Let this process use only a fraction, 0.0 to 1.0, of a device's memory before it runs out."""
     if not isinstance(fraction, float):
         raise TypeError("Invalid type for fraction argument, must be `float`")
     if not 0 <= fraction <= 1:
@@ -65,10 +73,12 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
+    """The fraction of a device that this process may use, by default 1.0."""
     return _allocator(device).fraction
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    """`memory_stats` with its keys nested, as in `stats["allocated_bytes"]["all"]["peak"]`."""
     allocator = _allocator(device)
     sizes = _figures(allocator.allocated, allocator.peak, allocator.total_bytes, allocator.freed_bytes)
     counts = _figures(allocator.count, allocator.peak_count, allocator.total_count, allocator.freed_count)
@@ -87,6 +97,7 @@ def _figures(current: int, peak: int, allocated: int, freed: int) -> dict[str, i
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
+    """The allocator's figures under CUDA's keys, such as "allocated_bytes.all.peak" and "num_ooms"."""
     flat: dict[str, int] = {}
     for name, value in memory_stats_as_nested_dict(device).items():
         if isinstance(value, dict):

@@ -37,19 +37,24 @@ class Stream(torch._C.Stream):
 
     @property
     def priority(self) -> int:
+        """The priority that it was made with. It changes nothing here."""
         return self._timeline.priority
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
+        """The lowest and the highest priority."""
         return 0, -3
 
     def wait_event(self, event: torch.Event) -> None:
+        """Make this stream's later work wait for what `event` recorded. The host goes on."""
         event.wait(self)
 
     def wait_stream(self, stream: torch.Stream) -> None:
+        """Make this stream's later work wait for the work of `stream` so far. The host goes on."""
         self._timeline.wait(_timeline_of(stream).mark())
 
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        """Record `event`, or a new one, after this stream's work so far, and return it."""
         event = Event() if event is None else event
         event.record(self)
         return event
@@ -60,9 +65,11 @@ class Stream(torch._C.Stream):
         return True
 
     def synchronize(self) -> None:
+        """Make the host wait for this stream's work."""
         channels.synchronize("Stream.synchronize", self._timeline)
 
     def is_capturing(self) -> bool:
+        """Always false: the device captures no graphs."""
         return False
 
     def __enter__(self) -> Stream:
@@ -97,9 +104,11 @@ class Event(torch._C.Event):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
+        """The device that it was recorded on, which has no index until then."""
         return self._timeline.allocator.device if self._timeline else torch.device(identity.name)
 
     def record(self, stream: torch.Stream | None = None) -> None:
+        """Mark the work so far of `stream`, by default the current one."""
         timeline = _timeline_of(stream)
         if self._timeline and self._timeline.index != timeline.index:
             raise RuntimeError(
@@ -109,6 +118,7 @@ class Event(torch._C.Event):
         self._timeline, self._mark, self._time = timeline, timeline.mark(), time.perf_counter()
 
     def wait(self, stream: torch.Stream | None = None) -> None:
+        """Make the later work of `stream`, by default the current one, wait for this. The host goes on."""
         _timeline_of(stream).wait(self._mark)
 
     def query(self) -> bool:
@@ -118,6 +128,7 @@ class Event(torch._C.Event):
         return True
 
     def synchronize(self) -> None:
+        """Make the host wait for the work that this event recorded."""
         if self._timeline:
             channels.synchronize("Event.synchronize", self._timeline, self._mark)
 
@@ -138,6 +149,7 @@ class Event(torch._C.Event):
         return (end_event._time - self._time) * 1000
 
     def ipc_handle(self) -> bytes:
+        """Raise `UnsupportedError`: an event cannot be shared with another process."""
         raise UnsupportedError("an event cannot be shared with another process")
 
     def __repr__(self) -> str:
@@ -164,6 +176,14 @@ class StreamContext:
 
 
 def stream(stream: torch.Stream | None) -> StreamContext:
+    """A context manager that makes a stream, and its device, current. None changes nothing.
+
+    Order it with the current stream yourself:
+
+        with torch.hpu.stream(side):
+            batch = host.to("hpu", non_blocking=True)
+        torch.hpu.current_stream().wait_stream(side)
+    """
     return StreamContext(stream)
 
 
@@ -176,14 +196,17 @@ def set_stream(stream: torch.Stream | None) -> None:
 
 
 def current_stream(device: Device = None) -> Stream:
+    """The stream that this thread's ops on a device go to. None means the current device."""
     return Stream._of(local.streams[index_of(device)])
 
 
 def default_stream(device: Device = None) -> Stream:
+    """The stream of a device that is current in every thread until it chooses another."""
     return Stream._of(local.context.default_stream(index_of(device)))
 
 
 def is_current_stream_capturing() -> bool:
+    """Always false: the device captures no graphs."""
     return False
 
 
