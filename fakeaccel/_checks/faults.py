@@ -41,6 +41,9 @@ def inject(fault: str, *, op: str | None = None, rank: int | None = None, after:
 
     A block that ends without the fault having struck raises `FakeAccelError`.
 
+        with fakeaccel.inject("out_of_memory", op="addmm", after=2):
+            train_with_retries()
+
     Args:
         fault: "out_of_memory", "kernel_error", "nan", "device_lost", "collective_error" or "dead_rank".
         op: only kernels, copies or collectives of this name match, as `trace` shows them.

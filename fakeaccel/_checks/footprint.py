@@ -20,6 +20,10 @@ def forbid_leaks() -> Block[None]:
 
     The error lists the lines that made what is left. Warm up first, so that gradients and
     optimizer state exist: a tensor that takes the place of an older one is no leak.
+
+        train_step()
+        with fakeaccel.forbid_leaks():
+            train_step()
     """
     return Block("forbid_leaks", _forbid_leaks)
 
@@ -35,6 +39,9 @@ def limit_peak(nbytes: int) -> Block[None]:
     """Raise `AssertionError` if a device ever holds more than `nbytes` above what it did at the start.
 
     It is raised at the end of the block, where no handler of out-of-memory can take it for one.
+
+        with fakeaccel.limit_peak(64 * 2**20):
+            model(batch)
     """
     check_bytes("the limit", nbytes, least=0)
     return Block("limit_peak", _limit_peak, nbytes)

@@ -37,6 +37,10 @@ def forbid_sync() -> Block[None]:
 
     Use it to keep a hot loop free of stalls. It covers this thread, and the threads and ranks
     that start inside the block.
+
+        with fakeaccel.forbid_sync():
+            loss = train_step()
+        print(loss.item())
     """
     return Block("forbid_sync", _forbid_sync)
 

@@ -33,6 +33,9 @@ def install(
     An argument left out keeps the value in force: that of an earlier call, else that of the
     `FAKEACCEL` variable, else the default. So a second call is harmless.
 
+        fakeaccel.install(device_count=2)
+        weights = torch.ones(4, device="hpu:1")
+
     Args:
         name: the device type, by default "hpu".
         device_count: how many devices there are, by default 8.

@@ -48,6 +48,11 @@ def configure(
 ) -> Block[None]:
     """Change the device inside the block, for every rank and thread, and for processes started there.
 
+    For example, to see whether a model fits a small card:
+
+        with fakeaccel.configure(memory=2**30, profile="cuda"):
+            train_step()
+
     Args:
         memory: the bytes of each device, in place of the profile's.
         profile: a built-in profile's name, or a `Profile`.

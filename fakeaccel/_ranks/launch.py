@@ -48,6 +48,8 @@ def spawn(
     One rank runs at a time, so a run repeats exactly, and a hang is reported at once as a
     `DeadlockError`. The first exception of any rank is raised here, once the others have unwound.
 
+        losses = fakeaccel.spawn(train, args=(config,), nprocs=4)
+
     Args:
         fn: what each rank runs. Neither it nor `args` is copied.
         args: its further arguments.

@@ -167,6 +167,10 @@ def trace(*, limit: int = 100_000) -> Block[Trace]:
     """Record every kernel, copy, sync, collective, allocation and free inside the block.
 
     Only the last `limit` events are kept. Inside an in-process rank, it records that rank alone.
+
+        with fakeaccel.trace() as trace:
+            train_step()
+        assert trace.count("sync") == 0, trace.text("sync")
     """
     if type(limit) is not int or limit < 0:
         raise SettingsError(f"limit must be a whole number from 0 up, not {limit!r}")

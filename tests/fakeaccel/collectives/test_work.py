@@ -1,6 +1,7 @@
 """Asynchronous calls: their order on streams, and their futures."""
 
 import datetime
+import operator
 
 import pytest
 import torch
@@ -201,3 +202,17 @@ def test_a_mismatch_reaches_a_pending_future_that_nobody_waits_for():
 
     with pytest.raises(fakeaccel.CollectiveMismatchError):
         on_ranks(body)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_future_stays_pending_however_it_is_asked_for(dtype):
+    def body(rank):
+        tensor, token = on_device(1, dtype=dtype), on_device(0)
+        if rank:
+            dist.recv(token, 0)
+        future = operator.methodcaller("get_future")(dist.all_reduce(tensor, async_op=True))
+        if not rank:
+            dist.send(token, 1)
+        return future.wait()[0].item()
+
+    assert on_ranks(body) == [2, 2]

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import fakeaccel
 from fakeaccel._ranks import watchdog
 from tests.fakeaccel.jobs import on_device, on_ranks
+from tests.support import run_python
 
 
 @pytest.fixture
@@ -173,3 +174,39 @@ def test_a_slow_process_is_not_taken_for_a_hang(impatient):
         return asyncio.run(wait_for_child())
 
     assert fakeaccel.spawn(main, nprocs=1) == [0]
+
+
+def test_a_rank_may_poll_with_a_sleep_of_any_name_or_age():
+    run_python(
+        """
+        import pickle, time
+        from time import sleep as nap
+
+        def closing_over(sleep):
+            return lambda seconds: sleep(seconds)
+
+        wrapped = closing_over(time.sleep)
+        import fakeaccel, torch
+        fakeaccel.install()
+
+        def poll(rank, ready, *sleeps):
+            ready.append(rank)
+            for sleep in sleeps * 50:
+                if len(ready) == 2:
+                    return True
+                sleep(0)
+
+        for sleeps in ([lambda seconds: nap(seconds)], [wrapped], [time.sleep], [time.sleep, wrapped]):
+            assert fakeaccel.spawn(poll, ([], *sleeps)) == [True, True]
+        assert pickle.loads(pickle.dumps(time.sleep)) is time.sleep is nap
+        assert torch.compile(lambda x: (time.sleep(0), x + 1)[1], backend="eager")(torch.ones(())) == 2
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    ("seconds", "error"), [(-1, ValueError), (float("nan"), ValueError), ("1", TypeError)]
+)
+def test_a_sleep_in_a_rank_refuses_what_pythons_does(seconds, error):
+    with pytest.raises(error):
+        fakeaccel.spawn(lambda rank: time.sleep(seconds))

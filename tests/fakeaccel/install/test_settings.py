@@ -1,0 +1,71 @@
+"""Each setting has a keyword, a key in the variable, an option of `run` and one of pytest."""
+
+import dataclasses
+import inspect
+import os
+import subprocess
+import sys
+
+import fakeaccel
+from fakeaccel._settings import SETTINGS, Settings
+from tests.support import run_python
+
+CHANGED = "name=acme,device_count=3,backend=accl,profile=mps,races=0,poison=0"
+OPTIONS = ["name=acme", "device-count=3", "backend=accl", "profile=mps", "no-races", "no-poison"]
+SHOW = "import os; print(os.environ['FAKEACCEL'])"
+
+
+def test_the_table_has_every_setting_and_each_is_a_keyword():
+    names = [each.name for each in SETTINGS]
+    assert names == [field.name for field in dataclasses.fields(Settings)]
+    keywords = {
+        *inspect.signature(fakeaccel.install).parameters,
+        *inspect.signature(fakeaccel.configure).parameters,
+    }
+    assert keywords.issuperset(names)
+
+
+def test_run_has_an_option_for_each(run_program):
+    assert run_program(SHOW, *(f"--{each}" for each in OPTIONS)) == f"{CHANGED}\n"
+
+
+def test_an_option_wins_over_the_variable_and_leaves_the_rest_of_it(run_program):
+    output = run_program(SHOW, "--races", "--no-gaudi", env={"FAKEACCEL": "races=0,gaudi=1,device_count=2"})
+    assert output == "device_count=2\n"
+
+
+def test_a_bad_option_is_named(cli, write):
+    result = cli("run", "--device-count", "many", write(""))
+    assert (result.returncode, result.stderr) == (
+        2,
+        "fakeaccel: device_count must be from 1 to 127, not 'many'\n",
+    )
+
+
+def test_pytest_has_an_option_and_a_setting_for_each(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        "[tool.pytest.ini_options]\nfakeaccel = true\nfakeaccel_device_count = 3\n"
+        "fakeaccel_poison = false\nfakeaccel_profile = 'cuda'\n"
+    )
+    (tmp_path / "test_it.py").write_text(
+        f"import os\ndef test_it(): assert os.environ['FAKEACCEL'] == {CHANGED!r}"
+    )
+    options = [f"--fakeaccel-{each}" for each in OPTIONS if each not in ("device-count=3", "no-poison")]
+    environment = {key: value for key, value in os.environ.items() if key != "FAKEACCEL"}
+    command = [sys.executable, "-m", "pytest", *options]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "1 passed" in result.stdout, result.stdout + result.stderr
+
+
+def test_no_module_reads_the_identity_as_it_is_imported():
+    run_python(
+        """
+        import importlib, pkgutil, fakeaccel, torch
+        from fakeaccel._identity import identity
+        for module in pkgutil.walk_packages(fakeaccel.__path__, "fakeaccel."):
+            importlib.import_module(module.name)
+        assert not any(hasattr(identity, name) for name in identity.__slots__)
+        fakeaccel.install(name="acme")
+        assert torch.ones(1, device="acme").device.type == "acme"
+        """
+    )
