@@ -42,7 +42,22 @@ class Changes:
 
     def __init__(self, patch: Patch) -> None:
         self._patch = patch
-        self.undo = contextlib.ExitStack()  # unwound when a patch with an end gets there
+        self._undo: list[tuple[Callable[..., object], tuple[object, ...]]] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.undo()
+
+    def undo(self) -> None:
+        """Take the changes back, the latest first."""
+        while self._undo:
+            function, args = self._undo.pop()
+            function(*args)
+
+    def on_undo(self, function: Callable[..., object], *args: object) -> None:
+        self._undo.append((function, args))
 
     def replace(self, holder: object, name: str, value: object, *, required: bool = True) -> None:
         """Set an attribute that should be there. If it is not `required`, its absence is only noted."""
@@ -56,16 +71,16 @@ class Changes:
     def add(self, holder: object, name: str, value: object) -> None:
         """Set an attribute, whether it is there or not."""
         if name in vars(holder):
-            self.undo.callback(setattr, holder, name, vars(holder)[name])
+            self.on_undo(setattr, holder, name, vars(holder)[name])
         else:
-            self.undo.callback(delattr, holder, name)
+            self.on_undo(delattr, holder, name)
         setattr(holder, name, value)
         self.claim(holder, name)
 
     def claim(self, holder: object, *names: str) -> None:
         """Own attributes, or the contents of tables, that the patch changes by other means."""
         for name in names:
-            self.note(place_of(holder, name))
+            self._patch.changes[place_of(holder, name)] = None
 
     def note(self, change: str) -> None:
         """Own a change that no attribute shows, such as a kernel or a hook."""
@@ -93,7 +108,7 @@ class Patch:
     gone: dict[str, None] = dataclasses.field(default_factory=dict)  # what it looked for in vain
 
     def apply(self, *args: object) -> Changes:
-        """Make its changes. `args` go to its function, after the module and the `Changes`."""
+        """Make its changes, which a `with` statement undoes at its end. `args` go to its function."""
         changes = Changes(self)
         self.has_run = True
         try:
@@ -101,7 +116,7 @@ class Patch:
                 sys.modules.get(self.target) or importlib.import_module(self.target), changes, *args
             )
         except (AttributeError, ImportError) as error:
-            changes.undo.close()
+            changes.undo()
             self.failed = True
             changes.note_gone(str(error))
             if not registry.keep_going:
@@ -110,10 +125,6 @@ class Patch:
                     "`fakeaccel doctor` lists the versions that it is tested with, and every patch"
                 ) from error
         return changes
-
-    def applied(self, *args: object) -> contextlib.AbstractContextManager[object]:
-        """Make its changes for the length of a `with` block."""
-        return self.apply(*args).undo
 
 
 class Registry:
@@ -141,7 +152,7 @@ class Registry:
         """Apply the patches of a job, each of which is given that job."""
         with contextlib.ExitStack() as stack:
             for each in self._automatic(Scope.JOB):
-                stack.enter_context(each.applied(job))
+                stack.callback(each.apply(job).undo)
             yield
 
     def _automatic(self, scope: Scope) -> list[Patch]:

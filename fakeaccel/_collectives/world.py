@@ -67,14 +67,14 @@ def _default_group(holder: type) -> Any:
 @patch("torch.distributed.distributed_c10d", "c10d has one table of groups for a process.", scope=Scope.JOB)
 def groups_of_each_rank(module: Any, change: Changes, job: Job) -> None:
     world = module._world
-    change.undo.callback(setattr, world, "__class__", type(world))
+    change.on_undo(setattr, world, "__class__", type(world))
     world.__class__ = _rank_aware(type(world))  # type: ignore[arg-type]
     change.claim(module, "_world")
     meta = type(module.group)
     change.replace(meta, "WORLD", vars(meta)["WORLD"].getter(_default_group))
     isolate = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
     isolate(True)
-    change.undo.callback(isolate, False)
+    change.on_undo(isolate, False)
     change.note("whether C++ keeps the names of groups by thread")
 
 

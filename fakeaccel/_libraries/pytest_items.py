@@ -15,7 +15,7 @@ _WHEN = "under `pytest --fakeaccel`"
 
 @patch("pytest", "A test with the `ranks` marker runs once on each rank.", scope=Scope.JOB, when=_WHEN)
 def pytest_body(module: Any, change: Changes, item: pytest.Function, body: Callable[..., None]) -> None:
-    change.undo.callback(setattr, item, "obj", item.obj)
+    change.on_undo(setattr, item, "obj", item.obj)
     item.obj = body
     change.claim(item, "obj")
 

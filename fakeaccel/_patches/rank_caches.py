@@ -31,7 +31,7 @@ class _CodeCaches(dict[int, int]):
     "torch", "The compiled code of ranks that have ended would count towards dynamo's limit.", scope=Scope.JOB
 )
 def compiled_code_of_ended_ranks(module: Any, change: Changes, job: Job) -> None:
-    @change.undo.callback
+    @change.on_undo
     def forget() -> None:
         if any(rank.context.parts.get(_CodeCaches) for rank in job.ranks):
             module._dynamo.reset_code_caches()

@@ -120,7 +120,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     body = item.obj
     if inspect.iscoroutinefunction(body):
         pytest.fail("the ranks marker cannot run an async test", pytrace=False)
-    with pytest_items.pytest_body.applied(item, _on_ranks(body, _world_size(item), **marker.kwargs)):
+    with pytest_items.pytest_body.apply(item, _on_ranks(body, _world_size(item), **marker.kwargs)):
         return (yield)
 
 

@@ -86,7 +86,7 @@ def run_script(
         else:
             runpy.run_path(target, run_name="__main__")
 
-    with output.labelled_output.applied() if label else contextlib.nullcontext():
+    with output.labelled_output.apply() if label else contextlib.nullcontext():
         spawn(run_as_main, nprocs=nprocs, seed=seed)
 
 
@@ -109,7 +109,7 @@ def garbage_allowance(module: Any, change: Changes, job: Job) -> None:
     """Collect only as often as that many processes would."""
     first, *others = module.get_threshold()
     module.set_threshold(min(first * len(job.ranks), 2**31 - 1), *others)
-    change.undo.callback(module.set_threshold, first, *others)
+    change.on_undo(module.set_threshold, first, *others)
     change.note("the collector's threshold")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import copy
+import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType, NoneType
@@ -45,12 +45,12 @@ _loss_parallel, _modules = _LossParallel(), _Modules()
 
 def _inherited(module: str, *paths: str) -> list[RankLocal]:
     """Globals that a rank may rebind, and that start as the caller's own objects."""
-    return [RankLocal(f"{module}:{path}", copy=lambda value: value) for path in paths]
+    return [RankLocal(f"{module}:{path}", copy=None) for path in paths]
 
 
 def _copied(module: str, *paths: str) -> list[RankLocal]:
     """Tables that start with the caller's own entries."""
-    return [RankLocal(f"{module}:{path}", copy=copy.copy) for path in paths]
+    return [RankLocal(f"{module}:{path}", copy=operator.methodcaller("copy")) for path in paths]
 
 
 def _made(module: str, factory: Callable[[], object], *paths: str) -> list[RankLocal]:
@@ -66,7 +66,7 @@ _PYTHON = [
 
 _MODULE_HOOKS = (
     *("forward_pre_hooks", "forward_hooks", "forward_hooks_always_called", "forward_hooks_with_kwargs"),
-    *("backward_pre_hooks", "backward_hooks", "is_full_backward_hook"),
+    *("backward_pre_hooks", "backward_hooks"),
 )
 _DISPATCH_MODES = (
     *("_is_in_torch_dispatch_mode", "_is_in_non_infra_torch_dispatch_mode"),
@@ -79,6 +79,7 @@ _TORCH = [
     *_inherited("torch.nn.functional", "scaled_dot_product_attention"),  # `context_parallel` replaces it
     # Libraries that build a model without its weights replace these.
     *_inherited("torch.nn.modules.module", "Module.register_parameter", "Module.register_buffer"),
+    *_inherited("torch.nn.modules.module", "_global_is_full_backward_hook"),
     *_copied("torch.nn.modules.module", *(f"_global_{name}" for name in _MODULE_HOOKS)),
     *_copied("torch.optim.optimizer", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
     *_made("torch.nn.utils.parametrize", int, "_cache_enabled"),

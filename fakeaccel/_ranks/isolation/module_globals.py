@@ -31,7 +31,7 @@ class RankLocal:
 
     name: str  # as in "package.module:Class.attribute"
     factory: Callable[[], object] | None = None
-    copy: Callable[[object], object] = _deep_copy
+    copy: Callable[[object], object] | None = _deep_copy  # None passes on the very object
     set_late: bool = False  # whether its module may rightly be without it
 
     @functools.cached_property
@@ -53,15 +53,15 @@ class RankLocal:
 class Globals(Swap):
     """The values of all the rank-local globals of one job, as lists in the order that they were found."""
 
+    on_error: Callable[[Exception], None]
+
     def __init__(self) -> None:
-        self._found: list[RankLocal] = []
         self._holders: list[object] = []
         self._names: list[str] = []
-        self._initial: list[object] = []  # each value as it was found
+        self._makers: list[Callable[[], object]] = []  # of a process's first value
         self._missing: dict[str, RankLocal] = {}
         self._modules = len(sys.modules)  # when it last looked for those
         self._saved: dict[Process, list[object]] = {}
-        self.on_error: Callable[[Exception], None] | None = None
 
     def add(self, entry: RankLocal, *, in_use: bool = False) -> object | None:
         """Swap a global from now on, or from when it appears. Returns its holder, if it is there.
@@ -77,9 +77,7 @@ class Globals(Swap):
             each is holder and other == name for each, other in zip(self._holders, self._names, strict=True)
         ):
             return holder
-        value = getattr(holder, name)
-        self._initial.append(_copy_of(entry, value) if in_use and not entry.factory else value)
-        self._found.append(entry)
+        self._makers.append(entry.factory or _copier(entry, getattr(holder, name), in_use))
         self._holders.append(holder)
         self._names.append(name)
         return holder
@@ -92,39 +90,41 @@ class Globals(Swap):
         current = list(map(getattr, self._holders, self._names, itertools.repeat(_UNSET)))
         self._saved[old] = current
         wanted = self._saved.setdefault(new, [])
-        wanted += map(self._first_value, range(len(wanted), len(current)))
+        for position in range(len(wanted), len(current)):
+            try:
+                wanted.append(self._makers[position]())
+            except Exception as error:  # between two turns there is no rank to raise it in
+                wanted.append(current[position])
+                self.on_error(error)
         for position in itertools.compress(itertools.count(), map(operator.is_not, current, wanted)):
             if wanted[position] is _UNSET:
                 delattr(self._holders[position], self._names[position])
             else:
                 setattr(self._holders[position], self._names[position], wanted[position])
 
-    def _first_value(self, position: int) -> object:
-        entry, initial = self._found[position], self._initial[position]
+
+def _copier(entry: RankLocal, value: object, in_use: bool) -> Callable[[], object]:
+    if (copy := entry.copy) is None:
+        return itertools.repeat(value).__next__
+
+    def make(original: object) -> object:
         try:
-            return entry.factory() if entry.factory else _copy_of(entry, initial)
-        except Exception as error:  # between two turns there is no rank to raise it in
-            assert self.on_error
-            self.on_error(error)
-            return initial
+            return copy(original)
+        except Exception as error:
+            raise UsageError(
+                f"each rank needs a copy of {entry.name}, which cannot be copied: {error}. "
+                "Give rank_local a factory that makes a new one"
+            ) from error
 
-
-def _copy_of(entry: RankLocal, value: object) -> object:
-    try:
-        return entry.copy(value)
-    except Exception as error:
-        raise UsageError(
-            f"each rank needs a copy of {entry.name}, which cannot be copied: {error}. "
-            "Give rank_local a factory that makes a new one"
-        ) from error
+    return functools.partial(make, make(value) if in_use else value)
 
 
 def keep_apart(entries: Iterable[RankLocal], change: Changes, job: Job) -> None:
     """Make `entries` rank-local for one job. This is the body of a patch that is a table of globals."""
     table = job.parts[Globals]
-    if table.on_error is None:
+    if table not in (swaps := job.parts[Isolation].swaps):
         table.on_error = job.fail
-        job.parts[Isolation].swaps.append(table)
+        swaps.append(table)
     for entry in entries:
         has_gone = table.add(entry) is None and entry.module in sys.modules and not entry.set_late
         if entry.module.startswith("fakeaccel."):  # a property, which its patch explains

@@ -60,4 +60,4 @@ def _label() -> str:
 def labelled_output(module: Any, change: Changes) -> None:
     for name in ("stdout", "stderr"):
         change.replace(module, name, stream := _Labelled(getattr(module, name)))
-        change.undo.callback(stream.end)
+        change.on_undo(stream.end)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 
 from fakeaccel._machine.parts import Process
-from fakeaccel._machine.state import Context, machine
+from fakeaccel._machine.state import machine
 from fakeaccel._ranks.scheduler import Rank
 
 
@@ -31,9 +31,8 @@ class Isolation:
             return
         old, self._rank = self._rank, rank
         keep = old is None or not old.ended or bool(old.tasks)
+        leaving = self._caller if old is None else old.context
+        entering = self._caller if rank is None else rank.context
         for swap in self.swaps:
-            swap.switch(self._context_of(old), self._context_of(rank), keep)
-        machine.context = self._context_of(rank)
-
-    def _context_of(self, rank: Rank | None) -> Context:
-        return self._caller if rank is None else rank.context
+            swap.switch(leaving, entering, keep)
+        machine.context = entering

@@ -67,7 +67,7 @@ class _Relay:
 def signals_of_each_rank(module: Any, change: Changes, job: Job) -> None:
     relay = _Relay()
 
-    @change.undo.callback
+    @change.on_undo
     def restore() -> None:
         job.parts[Requests].serve()
         for number, handler in relay.earlier.items():

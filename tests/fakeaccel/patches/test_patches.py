@@ -64,7 +64,7 @@ def test_a_patch_with_an_end_puts_back_own_and_inherited_attributes(example):
             change.replace(holder, name, "new")
 
     before = dict(vars(Derived))
-    with temporary.applied(Derived):
+    with temporary.apply(Derived):
         assert (Derived.own, Derived.inherited, Base.inherited) == ("new", "new", "old")
     assert vars(Derived) == types.MappingProxyType(before)
 
