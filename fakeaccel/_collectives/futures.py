@@ -33,7 +33,7 @@ class Source(Protocol):
 
     @property
     def mark(self) -> Mark: ...
-    def wait(self) -> bool: ...
+    def order_current_stream(self) -> None: ...
     def result(self) -> list[torch.Tensor]: ...
 
 
@@ -68,7 +68,7 @@ def future_of(work: Source) -> Any:
         or all(wait_briefly(collective.call, _GRACE) for collective in work.collectives)
     ):
         if in_backward or must_be_typed:
-            work.wait()
+            work.order_current_stream()
         value = _value(work)
         return torch._C.fork(lambda: value) if value and _is_flat(value) else _completed(value)
 
@@ -118,7 +118,7 @@ def _complete_later(work: Source, future: Any) -> Pending:
         local.index = index
         failure = None
         try:
-            work.wait()
+            work.order_current_stream()
             with torch.no_grad():
                 future.set_result(_value(work))
         except Exception as error:

@@ -14,12 +14,15 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as _c10d
 from torch._C._distributed_c10d import Store
 
+from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._collectives import buffers, kernels, pending_collectives, rules
 from fakeaccel._collectives.calls import Call, Spec
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.operands import OPS, Operands, spec_of
 from fakeaccel._collectives.pending_collectives import PendingCollective
+from fakeaccel._collectives.shelf import Shelf
+from fakeaccel._collectives.streams import GroupStreams, communicator_of
 from fakeaccel._collectives.work import Work
 from fakeaccel._errors import UnsupportedError, UsageError
 from fakeaccel._identity import identity
@@ -27,7 +30,6 @@ from fakeaccel._machine.activity import CollectiveCall
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import borrow, region_of, with_bits_of
 from fakeaccel._machine.state import channels, local
-from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU
 from fakeaccel._ranks.scheduler import Rank, Unwind, current_rank, here
 from fakeaccel._registry import Changes, patch
@@ -77,9 +79,10 @@ class Group(kernels.DispatchedGroup):
         self._split = split
         self._seconds = timeout.total_seconds()
         self._counts: collections.Counter[object] = collections.Counter()
-        self._streams: dict[tuple[int, object], Timeline] = {}
+        self._streams = GroupStreams()
+        self._shelf = Shelf()
         self._coalesced: list[Work] | None = None
-        self._batched = False  # whether it has had a batch of transfers
+        self._has_transfers = False
         self._closed = False
         self._stub = _stub(rank, len(matcher.ranks))
         for device_type in backends:
@@ -100,7 +103,7 @@ class Group(kernels.DispatchedGroup):
             operands = OPS[name](rank=self._rank, size=len(self.matcher.ranks), **arguments)
             rules.check_ranks(operands, self.matcher.label, len(self.matcher.ranks))
             if "barrier" in name:
-                device = self._barrier_device(arguments["tensor"].device)
+                device = self._barrier_device(arguments["tensor"].device, arguments["device_ids"])
             else:
                 device = rules.device_of(operands, self.matcher.label, self.backends, self.bound_device_id)
                 rules.check_overlap(operands, self._rank, len(self.matcher.ranks))
@@ -113,12 +116,15 @@ class Group(kernels.DispatchedGroup):
         if not self._counts:
             shared_rank_tables.apply(self)
         blocking = not arguments.get("async_op", name != "monitored_barrier_") and self._coalesced is None
+        self._shelf.release_unneeded()
         work = self._post(operands, device, blocking, reduction, factor)
         if task and not blocking:
             task.rank.context.parts[Works].add(work)
         if self._coalesced is not None:
             self._coalesced.append(work)
             return Work((), work.tensors, work.stream)
+        if work.stream:
+            self._shelf.stash(work, work.stream)
         if task:
             task.rank.job.shuffle(task)
         if blocking:
@@ -127,10 +133,14 @@ class Group(kernels.DispatchedGroup):
                 each.wait(milliseconds / 1000 if milliseconds > 0 else None)
         return work
 
-    def _barrier_device(self, asked: torch.device) -> torch.device:
-        if asked.type in self.backends:
-            return asked
-        return CPU if "cpu" in self.backends else torch.device(identity.name, local.index)
+    def _barrier_device(self, asked: torch.device, device_ids: Sequence[int]) -> torch.device:
+        if identity.name not in self.backends or (asked.type == "cpu" and "cpu" in self.backends):
+            return CPU
+        if device_ids:
+            return torch.device(identity.name, device_ids[0])
+        if self.bound_device_id:
+            return self.bound_device_id
+        return torch.device(identity.name, self._streams.guess_device(self.matcher.ranks[self._rank]))
 
     def _post(
         self, operands: Operands, device: torch.device, blocking: bool, reduction: str | None, factor: Any
@@ -138,8 +148,8 @@ class Group(kernels.DispatchedGroup):
         call = Call(operands.op, self.matcher, self._rank)
         call.root, call.peer, call.tag, call.reduction = operands.root, operands.peer, operands.tag, reduction
         call.on_host = on_host = device.type == "cpu"
-        # Collectives and batches of transfers follow the group's earlier ones.
-        queued = not on_host and (not call.is_transfer or self._coalesced is not None)
+        batched = self._coalesced is not None
+        communicator = communicator_of(call, batched, eager=self.bound_device_id is not None)
         counter = on_host, call.is_transfer
         call.number = self._counts[counter] + 1
         inputs, outputs = operands.inputs, operands.outputs
@@ -151,7 +161,11 @@ class Group(kernels.DispatchedGroup):
         else:
             reads, writes = list(map(region_of, inputs)), list(map(region_of, outputs))
             inputs, outputs = _hosts(inputs, reads), _hosts(outputs, writes)
-            stream = self._stream_for(call, device.index, blocking, queued)
+            stream = self._streams.for_call(
+                call, device.index, communicator, blocking=blocking, batched=batched
+            )
+            if call.is_transfer:  # nobody need wait for an isend, so NCCL tells the allocator instead
+                channels.record_stream(stream, reads or writes)
             summary = CollectiveCall(
                 self.matcher.label, call.number, sum(host.nbytes for host in inputs or outputs)
             )
@@ -171,36 +185,20 @@ class Group(kernels.DispatchedGroup):
             call.specs, call.receives = operands.splits
             call.inputs = _cut(call.inputs[0], call.specs) if operands.raw else call.inputs
 
-        posted = PendingCollective(call, self.matcher, self._seconds, activity, (reads, writes))
-        posted.queued = queued
-        self._batched |= queued and call.is_transfer
-        ahead = pending_collectives.queued_writers(self.matcher) if queued and self._batched else []
+        posted = PendingCollective(call, self.matcher, communicator, self._seconds, activity, (reads, writes))
+        ahead: list[PendingCollective] = []
+        if not on_host:
+            self._has_transfers |= call.is_transfer
+            if self._has_transfers:  # or else the calls end in order by themselves
+                ahead = pending_collectives.writers_of(self.matcher, communicator)
         self._counts[counter] = call.number
         self.matcher.post(call)
         if not blocking:
             posted.run_async()
-        return Work([posted, *ahead], operands.outputs or operands.inputs, stream)
-
-    def _stream_for(self, call: Call, index: int, blocking: bool, queued: bool) -> Timeline:
-        """A blocking call runs on the current stream, and any other on one of the group's own."""
-        current = local.streams[index]
-        # Only calls that must end in order share a stream, so a wait never covers one that is pending.
-        lane = (call.op, call.peer, queued) if call.is_transfer else None
-        if blocking:
-            if own := self._streams.get((index, lane)):  # a communicator's calls run in order, on any stream
-                current.wait(own.mark())
-            return current
-        own = self._own_stream(index, lane)
-        own.wait(current.mark())
-        if lane and queued:
-            own.wait(self._own_stream(index).mark())
-        return own
-
-    def _own_stream(self, index: int, lane: object = None) -> Timeline:
-        if (index, lane) not in self._streams:
-            label = f"the {identity.backend} stream"
-            self._streams[index, lane] = local.context.new_stream(index, label=label)
-        return self._streams[index, lane]
+        work = Work([posted, *ahead], operands.outputs or operands.inputs, stream)
+        if not (on_host or blocking or call.is_transfer):
+            work.stashed += (*operands.inputs, *operands.outputs)
+        return work
 
     def _start_coalescing(self, device: torch.device | None = None) -> None:
         self._coalesced = []
@@ -209,7 +207,7 @@ class Group(kernels.DispatchedGroup):
         works, self._coalesced = self._coalesced or [], None
         for work in works:
             if work.stream:
-                self._own_stream(work.stream.index).wait(work.mark)
+                self._streams.own(work.stream.index).wait(work.mark)
         if task := here.task:
             task.rank.job.shuffle(task)
         whole = Work(
@@ -218,7 +216,16 @@ class Group(kernels.DispatchedGroup):
             next((work.stream for work in works if work.stream), None),
         )
         whole.coalesced = len(works) > 1
+        whole.stashed += (tensor for work in works for tensor in work.stashed)
+        if whole.stream:
+            self._shelf.stash(whole, self._streams.own(whole.stream.index))
         return whole
+
+    @hide_from_dynamo
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        # It makes its tensor in C++, which on CUDA leaves `is_initialized()` as it was.
+        with local.without_starting():
+            return super().barrier(*args, **kwargs)
 
     def split_group(self, ranks: Sequence[int], **options: Any) -> Any:  # type: ignore[override]
         return self._split(self, ranks, **options)
@@ -233,6 +240,7 @@ class Group(kernels.DispatchedGroup):
     def abort(self) -> None:
         self._closed = True
         pending_collectives.forget(self.matcher)
+        self._shelf.release_all()
         self.matcher.close()
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:

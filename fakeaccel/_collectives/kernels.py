@@ -8,11 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import (
-    AllreduceOptions,
-    PythonCallbackWork,
-    _allow_inflight_collective_as_graph_input,
-)
+from torch._C._distributed_c10d import PythonCallbackWork
 from torch.distributed import ProcessGroup, ReduceOp
 
 from fakeaccel._bridge.dynamo import hide_from_dynamo
@@ -91,33 +87,6 @@ for _name in filter(functools.partial(hasattr, ProcessGroup), _METHODS):
     setattr(DispatchedGroup, _name, _keeping_work(_name))
 for _name in filter(functools.partial(hasattr, ProcessGroup), _OLD_NAMES):
     setattr(DispatchedGroup, _name, _old_name(_name, _OLD_NAMES[_name]))
-
-
-def _directly(dispatched: Callable[..., Any]) -> Callable[..., Any]:
-    """The commonest call skips the dispatcher, which is half its cost, where nothing there would see it."""
-
-    def allreduce(self: DispatchedGroup, *args: Any, **kwargs: Any) -> Any:
-        match args:
-            case [[tensor], AllreduceOptions() as options] if _is_unobserved(tensor):
-                arguments = {"tensors": [tensor], "async_op": options.asyncOp}
-                return self.submit("allreduce_", arguments, *_name_and_factor(options.reduceOp))
-        return dispatched(self, *args, **kwargs)
-
-    return hide_from_dynamo(allreduce)
-
-
-def _is_unobserved(tensor: object) -> bool:
-    return type(tensor) is torch.Tensor and not (
-        tensor.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._profiler_enabled()
-        or _allow_inflight_collective_as_graph_input()
-    )
-
-
-DispatchedGroup.allreduce = _directly(DispatchedGroup.allreduce)  # type: ignore[method-assign]
 
 
 def _name_and_factor(op: Any) -> tuple[str, Any]:

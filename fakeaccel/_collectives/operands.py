@@ -18,6 +18,7 @@ class Operands:
     outputs: Sequence[Tensor] = ()
     agreed: Sequence[Tensor] = ()  # those whose specs the ranks compare
     staged: Sequence[Tensor] = ()  # those that a backend copies through a buffer, so that any strides do
+    any_dense: bool = False  # whether the dimensions may lie in memory in any order
     raw: bool = False  # whether elements move in the order of memory, rather than of their indices
     splits: tuple[list[Spec], list[Spec]] | None = None  # what goes to each rank, and comes from it
     root: int | None = None
@@ -41,6 +42,11 @@ def _only(items: Sequence[Any]) -> Any:
 def _check_count(tensors: Sequence[Any], name: str, size: int) -> None:
     if len(tensors) != size:
         raise ValueError(f"{name} must have one entry for each of the {size} ranks, but has {len(tensors)}")
+
+
+def _check_one_dtype(tensors: Sequence[Tensor]) -> None:
+    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        raise TypeError(f"Tensors must have identical type, but there are {sorted(map(str, dtypes))}")
 
 
 def _check_share(part: Tensor, whole: Tensor, names: tuple[str, str], count: int = 1) -> None:
@@ -71,7 +77,8 @@ def allreduce_(tensors: list[Tensor], **_: Any) -> Operands:
 
 
 def allreduce_coalesced_(tensors: list[Tensor], **_: Any) -> Operands:
-    return Operands("all_reduce", tensors, tensors, tensors)
+    _check_one_dtype(tensors)
+    return Operands("all_reduce", tensors, tensors, tensors, any_dense=True)
 
 
 def reduce_(tensors: list[Tensor], root_rank: int, rank: int, **_: Any) -> Operands:
@@ -184,8 +191,7 @@ def _reduce_scatter_base_(output_tensor: Tensor, input_tensor: Tensor, size: int
 def alltoall_(output_tensors: list[Tensor], input_tensors: list[Tensor], size: int, **_: Any) -> Operands:
     _check_count(input_tensors, "the input list", size)
     _check_count(output_tensors, "the output list", size)
-    if len(dtypes := {tensor.dtype for tensor in (*input_tensors, *output_tensors)}) > 1:
-        raise TypeError(f"Tensors must have identical type, but there are {sorted(map(str, dtypes))}")
+    _check_one_dtype([*input_tensors, *output_tensors])
     splits = list(map(spec_of, input_tensors)), list(map(spec_of, output_tensors))
     return Operands("all_to_all", input_tensors, output_tensors, splits=splits)
 
@@ -218,11 +224,11 @@ def _split(tensor: Tensor, sizes: list[int], count: int) -> list[Spec]:
 
 
 def send(tensors: list[Tensor], dst: int, tag: int, **_: Any) -> Operands:
-    return Operands("send", [_only(tensors)], (), tensors, peer=dst, tag=tag)
+    return Operands("send", [_only(tensors)], (), tensors, any_dense=True, peer=dst, tag=tag)
 
 
 def recv_(tensors: list[Tensor], src: int | None, tag: int, **_: Any) -> Operands:
-    return Operands("recv", (), [_only(tensors)], tensors, peer=src, tag=tag)
+    return Operands("recv", (), [_only(tensors)], tensors, any_dense=True, peer=src, tag=tag)
 
 
 def recv_any_source_(tensors: list[Tensor], tag: int, **_: Any) -> Operands:

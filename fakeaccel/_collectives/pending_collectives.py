@@ -9,6 +9,7 @@ import torch
 from fakeaccel._collectives import buffers
 from fakeaccel._collectives.calls import Call
 from fakeaccel._collectives.matching import CallMatcher
+from fakeaccel._collectives.streams import Communicator
 from fakeaccel._machine.activity import Activity, CollectiveCall
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels, local
@@ -26,10 +27,10 @@ class PendingCollective:
     __slots__ = (
         "activity",
         "call",
+        "communicator",
         "mark",
         "matcher",
         "pending_in_process",
-        "queued",
         "regions",
         "seconds",
         "spans",
@@ -39,6 +40,7 @@ class PendingCollective:
         self,
         call: Call,
         matcher: CallMatcher,
+        communicator: Communicator,
         seconds: float,
         activity: Activity[CollectiveCall] | None,
         regions: tuple[list[Region], list[Region]],
@@ -49,7 +51,7 @@ class PendingCollective:
         self.activity = activity
         self.regions = regions
         self.mark: Mark = {}  # what a stream must wait for, if the call is not on the caller's stream
-        self.queued = False  # whether the group's later collectives and batches follow it
+        self.communicator = communicator
         self.spans: Sequence[range] = ()  # of its outputs
         self.pending_in_process: dict[PendingCollective, None] = {}
 
@@ -101,10 +103,16 @@ def wait_for_writers(hosts: Sequence[torch.Tensor]) -> None:
             collective.wait()
 
 
-def queued_writers(matcher: CallMatcher) -> list[PendingCollective]:
-    """The calls whose outputs a wait for the group's next queued call makes ready, and that lack them yet."""
-    collectives = list(local.context.parts[_PendingInProcess])
-    return [each for each in collectives if each.matcher is matcher and each.queued and each.call.outputs]
+def writers_of(matcher: CallMatcher, communicator: Communicator) -> list[PendingCollective]:
+    """The calls whose outputs are not there yet, and which a wait for the communicator's next call covers."""
+    return [
+        each
+        for each in list(local.context.parts[_PendingInProcess])
+        if each.call.outputs
+        and each.matcher is matcher
+        and not each.call.on_host
+        and each.communicator == communicator
+    ]
 
 
 def drain(matcher: CallMatcher | None = None) -> None:

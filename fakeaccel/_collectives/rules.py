@@ -58,7 +58,7 @@ def device_of(
 def _check_strides(tensor: torch.Tensor, operands: Operands) -> None:
     if any(tensor is each for each in operands.staged):
         return
-    if operands.op in ("send", "recv") and is_non_overlapping_and_dense_or_false(tensor):
+    if operands.any_dense and is_non_overlapping_and_dense_or_false(tensor):
         return
     if any(tensor.is_contiguous(memory_format=each) for each in _CHANNELS_LAST):
         return

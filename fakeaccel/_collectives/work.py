@@ -34,6 +34,7 @@ class Work(dist.Work):
         self.collectives = collectives
         self.tensors = tensors
         self.stream = stream  # None for tensors of the host
+        self.stashed: list[torch.Tensor] = []  # kept alive until `wait()`
         self.coalesced = False
         self._future: Any = None
         self._polled: tuple[int, float] | None = None
@@ -45,15 +46,19 @@ class Work(dist.Work):
     @hide_from_dynamo
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Make the current stream wait for the call. With a timeout, or for a barrier, the host waits too."""
-        seconds = timeout.total_seconds() if timeout else None
+        self.order_current_stream(timeout.total_seconds() if timeout else None)
+        self.stashed.clear()
+        return True
+
+    def order_current_stream(self, seconds: float | None = None) -> None:
+        """The wait of a future, which leaves the tensors stashed."""
         for collective in self.collectives:
             collective.wait(seconds)
         if self.stream is not None and self.collectives:
-            current = local.streams[self.stream.index]
+            current = _current_stream(self.stream.index)
             current.wait(self.mark)
             if seconds or self.collectives[0].call.op == "barrier":
                 channels.synchronize(self.collectives[0].call.op, current)
-        return True
 
     def is_completed(self) -> bool:
         if (
@@ -64,7 +69,7 @@ class Work(dist.Work):
         for collective in self.collectives:
             collective.wait()
         if self.stream is not None:
-            channels.synchronize("is_completed", local.streams[self.stream.index], self.mark, polling=True)
+            channels.synchronize("is_completed", _current_stream(self.stream.index), self.mark, polling=True)
         return True
 
     def _is_hopeless(self) -> bool:
@@ -104,3 +109,8 @@ class Work(dist.Work):
         if self._future is None:
             self._future = futures.future_of(self)
         return self._future
+
+
+def _current_stream(index: int) -> Timeline:
+    """Waiting for a barrier does not start the device."""
+    return local.streams[index] if local.context.started else local.context.default_stream(index)

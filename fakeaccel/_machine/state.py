@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -79,6 +79,7 @@ class Context(Process):
 
     def __init__(self, rank: int | None = None, node: int = 0) -> None:
         super().__init__(rank, node)
+        self.started = False  # whether it has used a device, or chosen one
         self.default_streams: dict[int, Timeline] = {}
         self.streams: weakref.WeakValueDictionary[tuple[int, int], Timeline] = weakref.WeakValueDictionary()
         self.stream_ids = itertools.count(1)
@@ -92,6 +93,11 @@ class Context(Process):
         name, count = identity.name, machine.settings.device_count
         return tuple(machine.generators.create(torch.device(name, index)) for index in range(count))
 
+    def start(self) -> None:
+        """What `torch.cuda._lazy_init` does. A child that is forked afterwards cannot use a device."""
+        machine.check_fork()
+        self.started = machine.initialized = True
+
     def default_stream(self, index: int) -> Timeline:
         machine.check_fork()
         if (stream := self.default_streams.get(index)) is None:
@@ -99,10 +105,10 @@ class Context(Process):
             allocator = Allocator(machine.memory, self, device)
             stream = self.default_streams.setdefault(index, Timeline(allocator, 0))
             self.streams[index, 0] = stream
-            machine.initialized = True
         return stream
 
     def new_stream(self, index: int, priority: int = 0, label: str = "") -> Timeline:
+        self.start()
         stream = Timeline(self.default_stream(index).allocator, next(self.stream_ids), priority, label)
         self.streams[index, stream.id] = stream
         return stream
@@ -135,6 +141,7 @@ class Context(Process):
 class _CurrentStreams(dict[int, Timeline]):
     def __missing__(self, index: int) -> Timeline:
         stream = self[index] = local.context.default_stream(index)
+        local.context.start()
         return stream
 
 
@@ -164,6 +171,17 @@ class Local(threading.local):
     @index.setter
     def index(self, index: int) -> None:
         self.chosen = index, torch._C._current_autograd_node() if self.in_backward else None
+
+    @contextlib.contextmanager
+    def without_starting(self) -> Iterator[None]:
+        """A block whose use of the device does not count as its start."""
+        started = self.context.started
+        try:
+            yield
+        finally:
+            if not started:
+                self.context.started = False
+                self.streams.clear()  # so that the next use misses its stream, and is noticed
 
     def set_stream(self, stream: Timeline) -> None:
         """Make `stream` the current one of its device."""

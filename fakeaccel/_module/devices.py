@@ -34,18 +34,21 @@ def device_count() -> int:
 
 def init() -> None:
     """Start the device now, as its first use would. A child that is forked afterwards cannot use it."""
-    local.context.default_stream(local.index)
+    local.context.start()
 
 
 def is_initialized() -> bool:
-    """Whether this process may ask for the current device. A child forked after first use may not."""
-    # torch asks this to learn whether it may call `current_device`, which is always so.
-    return not machine.in_bad_fork
+    """Whether this process, or in-process rank, has used a device, chosen one or asked for the current one.
+
+    As on CUDA, counting the devices, seeding them and reading memory statistics do not start them.
+    `DeviceMesh` selects the device of `LOCAL_RANK` only while this is false.
+    """
+    return local.context.started and not machine.in_bad_fork
 
 
 def current_device() -> int:
     """The index of this thread's current device, which is what "hpu" without an index means."""
-    machine.check_fork()
+    local.context.start()
     return local.index
 
 
@@ -57,7 +60,7 @@ def set_device(device: Device) -> None:
 def _exchange_device(index: int) -> int:
     if index < 0:
         return -1
-    machine.check_fork()
+    local.context.start()
     previous, local.index = local.index, machine.check_index(index)
     return previous
 
@@ -121,6 +124,7 @@ def get_device_properties(device: Device = None) -> _DeviceProperties:
 def get_device_name(device: Device = None) -> str:
     """A device's name, which holds that of the profile in force, as in "fakeaccel generic"."""
     index_of(device)
+    local.context.start()
     return f"fakeaccel {machine.profile.name}"
 
 
@@ -132,11 +136,13 @@ def get_device_capability(device: Device = None) -> tuple[int, int]:
 
 def can_device_access_peer(device: Device, peer_device: Device) -> bool:
     """Whether one device can reach another's memory, which is so for any two that differ."""
+    local.context.start()
     return index_of(device) != index_of(peer_device)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     """Whether the profile in force has bfloat16."""
+    local.context.start()
     return _has_dtype(torch.bfloat16)
 
 

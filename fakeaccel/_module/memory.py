@@ -41,6 +41,7 @@ def device_memory_used(device: Device = None) -> int:
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total bytes of a device."""
+    local.context.start()
     return max(machine.memory.capacity - device_memory_used(device), 0), machine.memory.capacity
 
 
@@ -69,11 +70,13 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
         raise TypeError("Invalid type for fraction argument, must be `float`")
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    local.context.start()
     _allocator(device).fraction = fraction
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
     """The fraction of a device that this process may use, by default 1.0."""
+    local.context.start()
     return _allocator(device).fraction
 
 

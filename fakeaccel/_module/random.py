@@ -16,11 +16,13 @@ def _generator(device: Device = None) -> torch.Generator:
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
     """The state of a device's default generator: 16 bytes on the CPU, with its seed and offset."""
+    local.context.start()
     return _generator(device).get_state()
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
     """`get_rng_state` of every device, in order."""
+    local.context.start()
     return [generator.get_state() for generator in local.context.generators]
 
 
@@ -58,6 +60,7 @@ def seed_all() -> None:
 
 def initial_seed() -> int:
     """The seed that the current device's default generator was last given."""
+    local.context.start()
     return _generator().initial_seed()
 
 

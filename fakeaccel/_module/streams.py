@@ -202,6 +202,7 @@ def current_stream(device: Device = None) -> Stream:
 
 def default_stream(device: Device = None) -> Stream:
     """The stream of a device that is current in every thread until it chooses another."""
+    local.context.start()
     return Stream._of(local.context.default_stream(index_of(device)))
 
 

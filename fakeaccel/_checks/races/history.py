@@ -115,8 +115,7 @@ class History:
         guards = (owner, *self.recorded)
         found = []
         for (stream, _), lane in list(self.lanes.items()):
-            # A process group keeps the tensors of a collective alive for as long as it runs.
-            last = next((each for each in reversed(lane.values()) if each.kind is not Kind.COLLECTIVE), None)
+            last = next(reversed(lane.values()), None)
             if (
                 last
                 and _same_process(owner, stream)

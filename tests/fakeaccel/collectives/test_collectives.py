@@ -244,3 +244,26 @@ def test_gather_single():
         return rank and whole.tolist()
 
     assert on_ranks(body) == [0, [0, 1]]
+
+
+def test_a_coalesced_all_reduce_takes_any_dense_tensors_of_one_dtype():
+    def body(rank):
+        tensor = (torch.arange(6.0, device="hpu") * (rank + 1)).view(2, 3).t()
+        with pytest.raises(ValueError, match="contiguous"):
+            dist.all_reduce_coalesced([tensor[::2]])
+        with pytest.raises(TypeError, match="identical type"):
+            dist.group.WORLD.allreduce_coalesced([tensor, tensor.long()])
+        dist.all_reduce_coalesced([tensor])
+        return tensor.tolist()
+
+    assert on_ranks(body) == [[[0, 9], [3, 12], [6, 15]]] * 2
+
+
+def test_backward_through_a_plain_all_reduce_warns_as_on_gloo():
+    def body(rank):
+        value = torch.ones(1, device="hpu", requires_grad=True) * 2
+        dist.all_reduce(value)
+        with pytest.warns(UserWarning, match="allreduce_: an autograd kernel was not registered"):
+            value.sum().backward()
+
+    on_ranks(body, 1)

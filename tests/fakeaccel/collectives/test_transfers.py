@@ -89,13 +89,61 @@ def test_a_reply_may_be_awaited_before_its_request_is_sent():
     assert on_ranks(body) == [42, None]
 
 
-def test_waiting_for_the_send_says_nothing_of_the_receive():
+def pass_on(rank, size):
+    """Receive from the previous rank and send to the next, but wait only for the send."""
+    dist.irecv(tensor := on_device(-1), (rank - 1) % size)
+    dist.isend(on_device(rank), (rank + 1) % size).wait()
+    return tensor.item()
+
+
+def test_waiting_for_a_send_says_nothing_of_a_receive_from_another_rank():
+    with pytest.raises(fakeaccel.StreamRaceError, match="recv"):
+        on_ranks(lambda rank: pass_on(rank, 3), 3)
+
+
+def test_the_transfers_of_a_pair_of_ranks_share_a_stream():
+    assert on_ranks(lambda rank: pass_on(rank, 2), seed=range(4)) == {seed: [1, 0] for seed in range(4)}
+
+
+def test_with_device_id_all_transfers_share_the_groups_stream():
+    results = on_ranks(lambda rank: pass_on(rank, 3), 3, seed=range(4), bind=True)
+    assert results == {seed: [2, 0, 1] for seed in range(4)}
+
+
+def test_a_reply_frees_the_tensor_of_the_request():
     def body(rank):
-        dist.irecv(tensor := on_device(0), 1 - rank)
-        dist.isend(on_device(1), 1 - rank).wait()
+        request, reply = on_device(3), on_device(0)
+        if rank:
+            dist.recv(reply, 0)
+            return dist.send(reply * 2, 0)
+        dist.isend(request, 1)
+        dist.recv(reply, 1)
+        return request.add_(reply).item()
+
+    assert on_ranks(body) == [9, None]
+
+
+def test_a_collective_covers_an_earlier_receive_only_with_device_id():
+    def body(rank):
+        tensor = on_device(rank + 5)
+        (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+        dist.all_reduce(on_device(0))
         return tensor.item()
 
+    assert on_ranks(body, bind=True) == [5, 5]
     with pytest.raises(fakeaccel.StreamRaceError, match="recv"):
+        on_ranks(body)
+
+
+def test_a_send_behind_a_receive_that_needs_a_later_send_is_a_deadlock():
+    def body(rank):
+        if rank == 0:
+            done = dist.irecv(on_device(0), 1)
+        for _ in range(2):
+            (dist.recv if rank else dist.send)(on_device(0), 1 - rank)
+        return dist.send(on_device(0), 0) if rank else done.wait()
+
+    with pytest.raises(fakeaccel.DeadlockError, match=r"rank 0 +waits in recv from rank 1, transfer 1"):
         on_ranks(body)
 
 

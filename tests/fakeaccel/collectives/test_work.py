@@ -167,15 +167,6 @@ def test_only_a_barrier_makes_the_host_wait():
     on_ranks(body)
 
 
-def test_finished_calls_hold_no_memory():
-    def body(rank):
-        for _ in range(200):
-            dist.all_reduce(torch.ones(256, device="hpu"), async_op=True)
-        return torch.hpu.memory_allocated()
-
-    assert on_ranks(body) == [0, 0]
-
-
 def test_futures_of_a_barrier_and_of_an_uneven_gather():
     def body(rank):
         dist.barrier(async_op=True).get_future().wait()
