@@ -25,6 +25,8 @@ def test_flags(module: Any, change: Changes) -> None:
 )
 def device_type_tests(module: Any, change: Changes) -> None:
     change.add(module, "TEST_HPU", False)
+    # torch sets this as it makes the first tests, whose class would be the only one with another name.
+    change.replace(module.PrivateUse1TestBase, "device_type", identity.name)
     if module.PrivateUse1TestBase in module.device_type_test_bases:
         return
     module.device_type_test_bases.append(module.PrivateUse1TestBase)

@@ -17,6 +17,7 @@ def test_a_late_install_keeps_later_device_tests_and_warns_of_earlier_ones():
         generate("TestEarly")
         fakeaccel.install()
         generate("TestLate")
+        assert "TestLateHPU" in globals()  # the first class is named as all later ones are
         unittest.main()
         """
     )
