@@ -6,10 +6,11 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from fakeaccel._bridge.sites import locate, user_site
+from fakeaccel._machine.state import machine
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -23,6 +24,29 @@ _DEFERRED: dict[str, Callable[[Any], bool]] = {
 }
 
 
+class OpenBlocks(dict[contextlib.ExitStack, None]):
+    """Those that have been entered and not left, oldest first."""
+
+    def abandon_all_but(self, kept: Collection[contextlib.ExitStack]) -> None:
+        """End the others without their final checks. Whoever leaves one later finds nothing to do."""
+        for stack in reversed(list(self)):
+            if stack not in kept:
+                self.pop(stack, None)
+                stack.__exit__(GeneratorExit, GeneratorExit(), None)
+
+
+@contextlib.contextmanager
+def _listed(body: Callable[..., Iterator[_T]], args: tuple[Any, ...]) -> Iterator[_T]:
+    blocks = machine.parts[OpenBlocks]
+    with contextlib.ExitStack() as stack:
+        value = stack.enter_context(contextlib.contextmanager(body)(*args))
+        blocks[stack] = None
+        try:
+            yield value
+        finally:
+            blocks.pop(stack, None)
+
+
 class Block(Generic[_T]):
     """A context manager and decorator made from a generator function. Dropped unused, it warns.
 
@@ -33,7 +57,7 @@ class Block(Generic[_T]):
         self._name = name
         self._site = user_site()
         self._used = False
-        self._open = functools.partial(contextlib.contextmanager(body), *args)
+        self._open = functools.partial(_listed, body, args)
         self._entered: list[contextlib.AbstractContextManager[_T]] = []
 
     def __enter__(self) -> _T:

@@ -33,6 +33,17 @@ def use_installed(profile: Profile | None) -> None:
     settings_variable.apply(machine.settings)
 
 
+def installed_profile() -> Profile:
+    return machine.parts[_Layers].installed_profile
+
+
+def reinstall_profile(profile: Profile) -> None:
+    """Undo a later call of `install` that named another."""
+    machine.parts[_Layers].installed_profile = profile
+    machine.settings = dataclasses.replace(machine.settings, profile=profiles.encode(profile))
+    _export(_apply())
+
+
 @patch("os", "Child processes install the same device when they import torch.", when="at install")
 def settings_variable(module: Any, change: Changes, settings: Settings) -> None:
     module.environ[VARIABLE] = settings.encode()

@@ -36,3 +36,12 @@ def pytest_fixture_values(module: Any, change: Changes, item: pytest.Function) -
 @patch("pytest", "pytest has read the traceback before our frames are taken out of it.", when=_WHEN)
 def pytest_traceback(module: Any, change: Changes, call: pytest.CallInfo[None], error: BaseException) -> None:
     change.replace(call, "excinfo", module.ExceptionInfo.from_exception(error))
+
+
+@patch(
+    "sys", "pytest keeps the last failure, and so its tensors, until the next test's body runs.", when=_WHEN
+)
+def pytest_last_failure(module: Any, change: Changes) -> None:
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(module).pop(name, None)
+        change.claim(module, name)

@@ -20,20 +20,17 @@ from fakeaccel._checks.scopes import Scope
 from fakeaccel._identity import identity
 from fakeaccel._libraries import pytest_items
 from fakeaccel._machine.state import machine
+from fakeaccel._pytest.leftovers import Leftovers
 from fakeaccel._tracebacks import entries_of, family_of, keep, path_of
 
-_MARKERS = (
-    "fakeaccel(profile=, memory=, races=, poison=, leaks=): the device's configuration for this test",
-    "ranks(*world_sizes, seed=0, init=True): run this test on in-process ranks, once for each size",
-)
 _SETTINGS = ("profile", "memory", "races", "poison", "leaks")
 _PACKAGE = fakeaccel.__path__[0] + os.sep
 _PASSED = pytest.StashKey[bool]()
+_LEFTOVERS = pytest.StashKey[Leftovers]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for line in _MARKERS:
-        config.addinivalue_line("markers", line)
+    config.stash[_LEFTOVERS] = Leftovers()
 
 
 def pytest_report_header() -> str:
@@ -64,6 +61,24 @@ class _RankOfEach:
         return "<a rank, which only the test's body can know>"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    item.config.stash[_LEFTOVERS].collect()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, object, object]:
+    if request.scope == "function":
+        return (yield)
+    with request.config.stash[_LEFTOVERS].wider_fixture():
+        return (yield)
+
+
+def pytest_fixture_post_finalizer(request: pytest.FixtureRequest) -> None:
+    if request.scope != "function":
+        request.config.stash[_LEFTOVERS].note_teardown()
+
+
 @pytest.fixture(autouse=True)
 def _fakeaccel_device(request: pytest.FixtureRequest) -> Iterator[None]:
     """Reset and configure the device around a test and its function-scoped fixtures."""
@@ -71,8 +86,7 @@ def _fakeaccel_device(request: pytest.FixtureRequest) -> Iterator[None]:
     settings = _settings(item)
     check_leaks = settings.pop("leaks", config.option.fakeaccel_leaks or config.getini("fakeaccel_leaks"))
     with contextlib.ExitStack() as stack:
-        machine.reset()
-        stack.callback(machine.reset)  # for the fixtures of wider scope that come next
+        stack.enter_context(config.stash[_LEFTOVERS].test())
         if settings:
             stack.enter_context(fakeaccel.configure(**settings))
         baseline = Baseline(Scope("the leak check")) if check_leaks else None
@@ -143,6 +157,8 @@ def _on_ranks(body: Callable[..., Any], size: int, seed: int = 0, init: bool = T
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     if call.when == "call":
         item.stash[_PASSED] = call.excinfo is None
+    if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
+        item.config.stash[_LEFTOVERS].note_failure()
     if call.excinfo is not None and not item.config.option.fulltrace:
         error, before = call.excinfo.value, call.excinfo.value.__traceback__
         for each in family_of(error):

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import re
 
 import pytest
 
 from fakeaccel._errors import FakeAccelError
 from fakeaccel._settings import SETTINGS
+
+_HOOKS = "fakeaccel-tests"
+_MARKERS = {
+    "fakeaccel": "fakeaccel(profile=, memory=, races=, poison=, leaks=): configure the device for this test",
+    "ranks": "ranks(*world_sizes, seed=0, init=True): run this test on in-process ranks, once for each size",
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,11 +36,26 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    for line in _MARKERS.values():
+        config.addinivalue_line("markers", line)
     _start(config, config.option)  # a plugin that a conftest loads is too late for the hook above
 
 
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.pluginmanager.has_plugin(_HOOKS):
+        return
+    # A project that declares a marker of the same name means something else by it.
+    theirs = {
+        re.split(r"[\s(:]", line)[0] for line in config.getini("markers") if line not in _MARKERS.values()
+    }
+    for name in sorted(_MARKERS.keys() - theirs):
+        for item in items:
+            if item.get_closest_marker(name):
+                item.add_marker(pytest.mark.skip(reason=f"the {name} marker needs pytest --fakeaccel"))
+
+
 def _start(config: pytest.Config, options: argparse.Namespace) -> None:
-    if config.pluginmanager.has_plugin("fakeaccel-tests"):
+    if config.pluginmanager.has_plugin(_HOOKS):
         return
     chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
     if not (options.fakeaccel or config.getini("fakeaccel")):
@@ -53,4 +75,4 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
         raise pytest.UsageError(f"fakeaccel: {error}") from None
     from fakeaccel._pytest import hooks
 
-    config.pluginmanager.register(hooks, "fakeaccel-tests")
+    config.pluginmanager.register(hooks, _HOOKS)

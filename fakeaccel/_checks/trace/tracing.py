@@ -14,6 +14,7 @@ from fakeaccel._checks.races.spans import nbytes_of
 from fakeaccel._checks.scopes import Scope, rank_of
 from fakeaccel._checks.trace import chrome, names
 from fakeaccel._checks.trace.events import KINDS, Event
+from fakeaccel._files import write_whole
 from fakeaccel._machine.activity import Activity, Kind, Request
 from fakeaccel._machine.allocator import format_bytes
 from fakeaccel._machine.memory import Region
@@ -97,9 +98,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events as a Chrome trace, which https://ui.perfetto.dev opens."""
-        document = json.dumps(chrome.document(self.events, self.dropped))
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(document)
+        write_whole(path, json.dumps(chrome.document(self.events, self.dropped)))
 
     def _matching(self, kind: str | None, name: str | None, rank: int | None) -> list[list[int]]:
         wanted = (None if kind is None else _checked(kind), name, rank)

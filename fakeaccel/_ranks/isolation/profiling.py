@@ -36,9 +36,13 @@ def release() -> None:
         machine.parts[_Sessions].pop(current_rank(), None)
 
 
-def stop_abandoned(rank: Rank) -> None:
-    """End, on the rank's own thread, a session that the exit of its process would have ended."""
-    if (session := machine.parts[_Sessions].get(rank)) is not None:
+def session_of(rank: Rank | None) -> object:
+    return machine.parts[_Sessions].get(rank)
+
+
+def stop_abandoned(rank: Rank | None) -> None:
+    """End, on its own thread, a session that a rank has left running. With None, it is a test that has."""
+    if (session := session_of(rank)) is not None:
         abandoned_profiler.apply(session)
         del machine.parts[_Sessions][rank]
 

@@ -125,14 +125,55 @@ def test_options_add_to_the_variable(run_program):
     assert output == "2 fakeaccel mps\n"
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise SystemExit(3)", 3), ("1 / 0", 1)])
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("", 0),
+        ("raise SystemExit(3)", 3),
+        ("1 / 0", 1),
+        ("os._exit(4)", 4),
+        ("sys.stdout.close()", 0),
+        ("with open(os.devnull, 'w') as sys.stdout: pass", 0),
+        ("assert signal.getsignal(15) == signal.SIG_DFL; os.kill(os.getpid(), 15)", -15),
+        ("signal.signal(15, signal.signal(15, print)); os.kill(os.getpid(), 15)", -15),
+    ],
+)
 def test_a_trace_is_written_however_the_program_ends(cli, write, tmp_path, ending, status):
-    script = write(f"import os, torch\nos.chdir('..')\ntorch.ones(2, device='hpu').tanh()\n{ending}")
+    script = write(
+        f"import os, signal, sys, torch\nos.chdir('..')\ntorch.ones(2, device='hpu').tanh()\n{ending}"
+    )
     result = cli("run", "--trace", "out.json", script)
     assert result.returncode == status
     assert "tanh" in result.stdout
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     assert "tanh" in [event["name"] for event in events]
+
+
+def test_a_trace_is_written_when_nobody_reads_the_output(cli, write, tmp_path):
+    before = "import os; near, far = os.pipe(); os.dup2(far, 1); os.close(near)"
+    result = cli("run", "--trace", "out.json", write("pass"), before=before)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads((tmp_path / "out.json").read_text())["traceEvents"] == []
+
+
+def test_a_trace_that_does_not_fit_leaves_the_old_one(cli, write, tmp_path):
+    script = write("""
+        import resource, torch
+        for _ in range(50):
+            torch.ones(1, device="hpu")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    """)
+    result = cli("run", "--trace", write("old", "out.json"), script)
+    assert "cannot write the trace" in result.stderr and result.returncode == 1
+    assert (tmp_path / "out.json").read_text() == "old"
+    assert sorted(os.listdir(tmp_path)) == ["out.json", "script.py"]
+
+
+def test_a_trace_keeps_the_link_and_the_permissions_of_the_old_one(cli, write, tmp_path):
+    (real := tmp_path / write("old", "real.json")).chmod(0o600)
+    (tmp_path / "link.json").symlink_to(real)
+    assert cli("run", "--trace", "link.json", write("pass")).returncode == 0
+    assert "traceEvents" in real.read_text() and real.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_forked_child_leaves_the_trace_to_its_parent(run_program):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fakeaccel._cli import main
-from tests.fakeaccel.patches.probing import with_settings
+from tests.fakeaccel.patches.probing import in_child, with_settings
 
 
 @contextlib.contextmanager
@@ -34,6 +34,20 @@ def programs_tracebacks():
     with contextlib.redirect_stderr(io.StringIO()) as output:
         sys.excepthook(caught.type, caught.value, caught.tb)
     assert output.getvalue().count('File "') == 1
+
+
+def _leaves_a_trace(ending):
+    with _script(f"import os, signal\n{ending}") as path:
+        in_child(lambda: main(["run", "--trace", f"{path}.json", path]))
+        return os.path.exists(f"{path}.json")
+
+
+def trace_at_sigterm():
+    assert _leaves_a_trace("signal.raise_signal(signal.SIGTERM)")
+
+
+def trace_at_os_exit():
+    assert _leaves_a_trace("os._exit(0)")
 
 
 def _pytest(source):
@@ -76,6 +90,19 @@ def pytest_fixture_values():
             pass
     """
     assert _pytest(source)[0] == 0
+
+
+def pytest_last_failure():
+    source = """
+        import pytest, torch
+        def test_fails():
+            held = torch.ones(1024, device="hpu")
+            assert False
+        @pytest.mark.fakeaccel(memory=4096)
+        def test_next():
+            torch.ones(1024, device="hpu")
+    """
+    assert "1 failed, 1 passed" in _pytest(source)[1]
 
 
 def pytest_traceback():

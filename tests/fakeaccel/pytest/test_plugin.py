@@ -169,17 +169,32 @@ def test_the_flag_works_without_any_setting(pytester):
 
 def test_it_is_inert_without_the_flag(pytester):
     pytester.makepyfile("""
-        import sys
+        import sys, pytest
 
-        def test_nothing_was_loaded(request):
+        @pytest.mark.ranks(2, 4)
+        def test_ranks(rank):
+            pass
+
+        @pytest.mark.fakeaccel(memory=1)
+        def test_configured():
+            pass
+
+        def test_nothing_was_loaded():
             assert "fakeaccel._pytest.plugin" in sys.modules
             assert not {"torch", "numpy"} & set(sys.modules)
-            assert not any("ranks" in line for line in request.config.getini("markers"))
 
         def test_no_fixture(device):
             pass
     """)
-    pytester.runpytest_subprocess().assert_outcomes(passed=1, errors=1)
+    result = pytester.runpytest_subprocess("--strict-markers", "-rs")
+    result.assert_outcomes(passed=1, errors=1, skipped=2)
+    result.stdout.fnmatch_lines(["*the ranks marker needs pytest --fakeaccel"])
+
+
+def test_a_projects_own_marker_of_the_same_name_is_left_alone(pytester):
+    pytester.makeini("[pytest]\nmarkers = ranks(n): for our launcher")
+    pytester.makepyfile("import pytest\n@pytest.mark.ranks(2)\ndef test_it(): pass")
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
 @pytest.mark.parametrize(
