@@ -51,7 +51,7 @@ def run_traced(start: Callable[[], object], path: str) -> None:
             stdout.print(trace.summary())
         return True
 
-    with fakeaccel.trace() as trace, trace_at_sigterm.applied(save), trace_at_os_exit.applied(save):
+    with fakeaccel.trace() as trace, trace_at_sigterm.apply(save), trace_at_os_exit.apply(save):
         try:
             start()
         finally:
@@ -94,7 +94,7 @@ def trace_at_sigterm(module: Any, change: Changes, save: Callable[[], object]) -
             handler = save_and_end
         return shown(set_handler(signalnum, handler))
 
-    @change.undo.callback
+    @change.on_undo
     def withdraw() -> None:
         if get_handler(signal.SIGTERM) is save_and_end:
             set_handler(signal.SIGTERM, signal.SIG_DFL)
