@@ -94,13 +94,13 @@ def trace_at_sigterm(module: Any, change: Changes, save: Callable[[], object]) -
             handler = save_and_end
         return shown(set_handler(signalnum, handler))
 
-    @change.on_undo
     def withdraw() -> None:
         if get_handler(signal.SIGTERM) is save_and_end:
             set_handler(signal.SIGTERM, signal.SIG_DFL)
 
     if get_handler(signal.SIGTERM) == signal.SIG_DFL:
         set_handler(signal.SIGTERM, save_and_end)
+    change.on_undo(withdraw)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=withdraw)
     change.replace(module, "signal", set_or_keep_ours)
