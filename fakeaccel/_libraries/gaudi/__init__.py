@@ -6,8 +6,12 @@ import os
 import sys
 from typing import Any
 
+import torch
+
 from fakeaccel._errors import UsageError
+from fakeaccel._libraries.gaudi import device_module
 from fakeaccel._libraries.gaudi.importer import PACKAGE, SITE, Importer, is_stand_in
+from fakeaccel._machine.state import channels
 from fakeaccel._registry import Changes, patch, registry
 from fakeaccel._settings import Settings, SettingsError
 
@@ -35,6 +39,8 @@ def enable() -> None:
     gaudi_hub_kernels.apply()
     if not gaudi_probes.has_run:
         gaudi_probes.apply()
+        gaudi_device_module.apply()
+        gaudi_autocast_dtype.apply()
         registry.apply_on_import(gaudi_compile_backend)
 
 
@@ -74,6 +80,33 @@ def gaudi_probes(module: Any, change: Changes) -> None:
             raise
 
     change.replace(module, "_find_spec", _find_spec)
+
+
+@patch("torch", "Gaudi's `torch.hpu` has memory figures of its own, and a laxer `set_device`.", when=_WHEN)
+def gaudi_device_module(module: Any, change: Changes) -> None:
+    hpu = module.hpu
+    change.replace(hpu, "set_device", device_module.set_device)
+    for function in device_module.MEMORY_FUNCTIONS:
+        for holder in (hpu, hpu.memory):
+            change.add(holder, function.__name__, function)
+    channels.alloc.attach(after=device_module.count_allocation)
+
+
+@patch(
+    "threading",
+    "Autocast's default dtype, which each thread has its own of, is bfloat16 on Gaudi and float16 here.",
+    when=_WHEN,
+)
+def gaudi_autocast_dtype(module: Any, change: Changes) -> None:
+    original = module.Thread._bootstrap_inner
+
+    def _bootstrap_inner(thread: Any) -> None:
+        torch.set_autocast_dtype("hpu", torch.bfloat16)
+        original(thread)
+
+    change.replace(module.Thread, "_bootstrap_inner", _bootstrap_inner)
+    torch.set_autocast_dtype("hpu", torch.bfloat16)
+    change.note("autocast's dtype for the device")
 
 
 @patch(

@@ -65,3 +65,6 @@ MEMBERS: dict[str, tuple[Any, ...]] = {
 
 # These offer whatever torch's module of the same name has.
 MIRRORS = ("torch.hpu", "torch.hpu.memory", "torch.hpu.random", "torch.hpu.streams")
+
+# Attributes that a module has from another of the stand-in's, with the name of that one.
+IMPORTED = {"torch.core.hpu": "torch.hpu", "torch.core.htexp": "torch.utils.experimental"}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from fakeaccel._libraries.gaudi.contents import MEMBERS, MIRRORS
+from fakeaccel._libraries.gaudi.contents import IMPORTED, MEMBERS, MIRRORS
 
 PACKAGE = "habana_frameworks"
 SITE = os.path.join(os.path.dirname(__file__), "site")  # the directory that holds the package
@@ -45,6 +45,10 @@ def attribute_hook(module: str) -> Callable[[str], Any]:
         name = f"{module}.{attribute}"
         if _is_provided(name):
             return importlib.import_module(name)
+        if source := IMPORTED.get(_inner(name)):
+            return importlib.import_module(f"{PACKAGE}.{source}")
+        if _inner(name) == "torch.hpu.random.default_generators":
+            return sys.modules["torch.hpu"].default_generators
         if _inner(module) in MIRRORS and hasattr(sys.modules[_inner(module)], attribute):
             return getattr(sys.modules[_inner(module)], attribute)
         raise AttributeError(_lacking(name))

@@ -186,3 +186,78 @@ def test_a_gaudi_program_consolidates_a_sharded_optimizer_across_processes(run_p
     )
     # The first momentum is the gradient: the mean of the ranks' inputs for the weight, and 1 for the bias.
     assert json.loads(output) == [[[1.5, 1.5]], [1.0]]
+
+
+def test_autocast_defaults_to_bfloat16_in_every_thread(run_program):
+    output = run_program(
+        """
+        import concurrent.futures, fakeaccel, torch
+
+        def product(*args, dtype=None):
+            matrix = torch.ones(2, 2, device="hpu")
+            with torch.autocast("hpu", dtype):
+                return (matrix @ matrix).dtype
+
+        in_thread = concurrent.futures.ThreadPoolExecutor().submit(product).result()
+        print(product(dtype=torch.float16), product(), in_thread, *fakeaccel.spawn(product, nprocs=1))
+        """,
+        "--gaudi",
+    )
+    assert output.split() == ["torch.float16"] + ["torch.bfloat16"] * 3
+
+
+def test_memory_figures_have_gaudis_names(run_program):
+    output = run_program(
+        """
+        import json, fakeaccel, torch
+        import habana_frameworks.torch.hpu as hpu
+
+        def show():
+            print(json.dumps({key: value for key, value in hpu.memory_stats().items() if key[0].isupper()}))
+
+        with fakeaccel.configure(memory=10_000):
+            kept = torch.empty(1024, dtype=torch.uint8, device="hpu")
+            torch.empty(2048, dtype=torch.uint8, device="hpu")
+            show()
+            hpu.reset_accumulated_memory_stats()
+            torch.empty(512, dtype=torch.uint8, device="hpu")
+            show()
+            assert hpu.memory_reserved() == hpu.memory.max_memory_cached() == 10_000
+            assert torch.hpu.memory_stats()["allocated_bytes.all.current"] == 1024
+        """,
+        "--gaudi",
+    )
+    before, after = map(json.loads, output.splitlines())
+    held = {"Limit": 10_000, "InUse": 1024, "TotalActiveAllocs": 1, "NumFrees": 1}
+    assert before == held | {
+        "MaxInUse": 3072,
+        "NumAllocs": 2,
+        "ActiveAllocs": 1,
+        "MaxAllocSize": 2048,
+        "TotalSystemAllocs": 2,
+        "TotalSystemFrees": 1,
+    }
+    assert after == held | {
+        "MaxInUse": 1536,
+        "NumAllocs": 1,
+        "ActiveAllocs": 0,
+        "MaxAllocSize": 512,
+        "TotalSystemAllocs": 3,
+        "TotalSystemFrees": 2,
+    }
+
+
+def test_it_has_what_deepspeed_calls(run_program):
+    run_program(
+        """
+        import torch
+        import habana_frameworks.torch.core as core
+        import habana_frameworks.torch.hpu as hpu
+
+        hpu.set_device(2)
+        hpu.set_device(torch.device("hpu"))
+        assert hpu.current_device() == 2 and core.hpu is hpu and core.hpu.Event is torch.hpu.Event
+        assert hpu.random.default_generators[2] is torch.hpu.default_generators[2]
+        """,
+        "--gaudi",
+    )

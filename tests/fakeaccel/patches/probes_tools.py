@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fakeaccel
 from fakeaccel._cli import main
 from tests.fakeaccel.patches.probing import in_child, with_settings
 
@@ -133,3 +134,13 @@ def gaudi_probes():
 @with_settings("gaudi=1")
 def gaudi_compile_backend():
     assert torch.compile(lambda x: x + 1, backend="hpu_backend")(torch.ones(1, device="hpu")).item() == 2
+
+
+@with_settings("gaudi=1")
+def gaudi_device_module():
+    assert torch.hpu.memory_stats()["InUse"] == 0
+
+
+@with_settings("gaudi=1")
+def gaudi_autocast_dtype():
+    assert fakeaccel.spawn(lambda rank: torch.get_autocast_dtype("hpu")) == [torch.bfloat16] * 2
