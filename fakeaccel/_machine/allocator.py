@@ -11,6 +11,8 @@ import torch
 from fakeaccel._bridge.sites import Site, describe, user_site
 from fakeaccel._machine.parts import Process
 
+SMALL = 2**20  # the largest block of CUDA's small pool: kSmallSize in c10/core/AllocatorConfig.h
+
 
 class Block(weakref.ref[torch.UntypedStorage]):
     """The bytes that one storage is charged for. It refers to that storage weakly."""
@@ -26,6 +28,23 @@ class Block(weakref.ref[torch.UntypedStorage]):
     def site(self) -> Site:
         """Where the user asked for it."""
         raise NotImplementedError
+
+
+class Tally:
+    """The figures of an allocator's large blocks, as CUDA counts them apart."""
+
+    def __init__(self) -> None:
+        self.nbytes = self.count = self.peak = self.peak_count = 0
+        self.total_bytes = self.total_count = self.freed_bytes = self.freed_count = 0
+
+    def add(self, nbytes: int) -> None:
+        self.nbytes, self.total_bytes = self.nbytes + nbytes, self.total_bytes + nbytes
+        self.count, self.total_count = self.count + 1, self.total_count + 1
+        self.peak, self.peak_count = max(self.peak, self.nbytes), max(self.peak_count, self.count)
+
+    def remove(self, nbytes: int) -> None:
+        self.nbytes, self.freed_bytes = self.nbytes - nbytes, self.freed_bytes + nbytes
+        self.count, self.freed_count = self.count - 1, self.freed_count + 1
 
 
 class Pool:
@@ -61,13 +80,20 @@ class Allocator:
         self.fraction = 1.0
         self.live: set[Block] = set()
         self.allocated = self.peak = self.count = self.peak_count = 0
+        self.large = Tally()
+        self.small_peak = self.small_peak_count = 0  # the other figures of small blocks follow from those
         self.reset_totals()
         self.pool.allocators.add(self)
 
     def reset_peak(self) -> None:
         self.peak, self.peak_count = self.allocated, self.count
+        large = self.large
+        large.peak, large.peak_count = large.nbytes, large.count
+        self.small_peak, self.small_peak_count = self.allocated - large.nbytes, self.count - large.count
 
     def reset_totals(self) -> None:
+        large = self.large
+        large.total_bytes = large.total_count = large.freed_bytes = large.freed_count = 0
         self.freed_bytes = self.freed_count = self.refusals = 0
         self._bytes_at_reset, self._count_at_reset = self.allocated, self.count
 
@@ -79,11 +105,13 @@ class Allocator:
     def total_count(self) -> int:
         return self.count + self.freed_count - self._count_at_reset
 
-    def check_room(self, nbytes: int) -> None:
+    def room(self) -> int:
+        """How many more bytes this process can have."""
         capacity = self.memory.capacity
-        if nbytes and (
-            self.pool.used + nbytes > capacity or self.allocated + nbytes > capacity * self.fraction
-        ):
+        return min(capacity - self.pool.used, int(capacity * self.fraction) - self.allocated)
+
+    def check_room(self, nbytes: int) -> None:
+        if nbytes and nbytes > self.room():
             raise self.out_of_memory(f"Tried to allocate {format_bytes(nbytes)}")
 
     def out_of_memory(self, attempt: str) -> torch.OutOfMemoryError:

@@ -6,6 +6,7 @@ import torch
 
 from fakeaccel._bridge.heap import LARGE, trimmer
 from fakeaccel._machine.activity import Activity, Request
+from fakeaccel._machine.allocator import SMALL
 from fakeaccel._machine.memory import Allocation, Array
 from fakeaccel._machine.state import channels
 from fakeaccel._machine.tensors import Geometry
@@ -41,6 +42,14 @@ def admit(
             allocator.peak_count = allocator.count
         if allocator.allocated > allocator.peak:
             allocator.peak = allocator.allocated
+        large = allocator.large
+        if nbytes > SMALL:
+            large.add(nbytes)
+            return
+        if allocator.allocated - large.nbytes > allocator.small_peak:
+            allocator.small_peak = allocator.allocated - large.nbytes
+        if allocator.count - large.count > allocator.small_peak_count:
+            allocator.small_peak_count = allocator.count - large.count
 
 
 def transfer(allocation: Allocation, storage: torch.UntypedStorage) -> None:
@@ -63,6 +72,8 @@ def release(allocation: Allocation) -> None:
         allocator.count -= 1
         allocator.freed_bytes += nbytes
         allocator.freed_count += 1
+        if nbytes > SMALL:
+            allocator.large.remove(nbytes)
     if allocation.on_free:
         allocation.on_free(allocation)
     if channels.free.before or channels.free.after:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ class Region:
     For host memory, `allocation` and `index` are None, and `host` is the user's own tensor.
     """
 
-    __slots__ = ("allocation", "geometry", "host", "index", "read", "sole_stream", "write")
+    __slots__ = ("allocation", "geometry", "host", "index", "numel", "read", "sole_stream", "write")
 
     def __init__(
         self, allocation: Allocation | None, index: int | None, geometry: Geometry, host: torch.Tensor
@@ -32,6 +33,7 @@ class Region:
         self.index = index
         self.geometry = geometry
         self.host = host
+        self.numel = math.prod(geometry[1])
         # Kept here for the race check: the only stream to have touched the allocation, and its last accesses.
         self.sole_stream: Timeline | None = None
         self.read: Activity[object] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 from fakeaccel._machine.allocator import Allocator, format_bytes, largest
@@ -83,16 +84,40 @@ def get_per_process_memory_fraction(device: Device = None) -> float:
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
     """`memory_stats` with its keys nested, as in `stats["allocated_bytes"]["all"]["peak"]`."""
     allocator = _allocator(device)
-    sizes = _figures(allocator.allocated, allocator.peak, allocator.total_bytes, allocator.freed_bytes)
-    counts = _figures(allocator.count, allocator.peak_count, allocator.total_count, allocator.freed_count)
-    stats: dict[str, Any] = {"num_alloc_retries": 0, "num_ooms": allocator.refusals}
+    large = allocator.large
+    sizes = _by_pool(
+        _figures(allocator.allocated, allocator.peak, allocator.total_bytes, allocator.freed_bytes),
+        _figures(large.nbytes, large.peak, large.total_bytes, large.freed_bytes),
+        allocator.small_peak,
+    )
+    counts = _by_pool(
+        _figures(allocator.count, allocator.peak_count, allocator.total_count, allocator.freed_count),
+        _figures(large.count, large.peak_count, large.total_count, large.freed_count),
+        allocator.small_peak_count,
+    )
+    zeros = _figures(0, 0, 0, 0)
+    stats: dict[str, Any] = {
+        "num_alloc_retries": 0,
+        "num_ooms": allocator.refusals,
+        "num_sync_all_streams": 0,
+        "num_device_alloc": allocator.total_count,
+        "num_device_free": allocator.freed_count,
+        "max_split_size": -1,  # no limit
+        "oversize_allocations": dict(zeros),
+        "oversize_segments": dict(zeros),
+    }
     for names, figures in (
         (("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"), sizes),
         (("allocation", "segment", "active"), counts),
-        (("inactive_split", "inactive_split_bytes"), _figures(0, 0, 0, 0)),
+        (("inactive_split", "inactive_split_bytes"), _by_pool(zeros, zeros, 0)),
     ):
-        stats |= {name: {"all": dict(figures)} for name in names}
+        stats |= {name: {pool: dict(each) for pool, each in figures.items()} for name in names}
     return stats
+
+
+def _by_pool(total: dict[str, int], large: dict[str, int], small_peak: int) -> dict[str, dict[str, int]]:
+    small = {key: total[key] - large[key] for key in total} | {"peak": small_peak}
+    return {"all": total, "small_pool": small, "large_pool": large}
 
 
 def _figures(current: int, peak: int, allocated: int, freed: int) -> dict[str, int]:
@@ -101,13 +126,15 @@ def _figures(current: int, peak: int, allocated: int, freed: int) -> dict[str, i
 
 def memory_stats(device: Device = None) -> dict[str, int]:
     """The allocator's figures under CUDA's keys, such as "allocated_bytes.all.peak" and "num_ooms"."""
-    flat: dict[str, int] = {}
-    for name, value in memory_stats_as_nested_dict(device).items():
+    return collections.OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device), "")))
+
+
+def _flattened(stats: dict[str, Any], prefix: str) -> Iterator[tuple[str, int]]:
+    for name, value in stats.items():
         if isinstance(value, dict):
-            flat |= {f"{name}.all.{key}": figure for key, figure in value["all"].items()}
+            yield from _flattened(value, f"{prefix}{name}.")
         else:
-            flat[name] = value
-    return collections.OrderedDict(sorted(flat.items()))
+            yield prefix + name, value
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:

@@ -18,6 +18,7 @@ from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU
 from fakeaccel._ops import library, pinned, unsupported
+from fakeaccel._ops.result_sizes import HARMLESS_BYTES
 from fakeaccel._registry import Changes, patch
 
 _copy = library.kernel_at("copy_", "CPU")
@@ -56,6 +57,8 @@ def to_copy(
     if pin_memory:
         raise RuntimeError("Only dense CPU tensors can be pinned")
     read, index = _region(source), index_of(device)
+    if (nbytes := read.numel * (options.get("dtype") or source.dtype).itemsize) > HARMLESS_BYTES:
+        local.streams[index].allocator.check_room(nbytes)  # before the host computes it
     activity = _begin(read, [], index, non_blocking and pinned.is_pinned(source))
     stream = local.streams[index]
     try:

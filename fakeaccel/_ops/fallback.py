@@ -16,15 +16,15 @@ from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.adoption import adopt, adopt_fresh
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import find_region, region_of, with_bits_of
-from fakeaccel._machine.state import channels, index_of, local
+from fakeaccel._machine.state import channels, index_of, local, machine
 from fakeaccel._machine.tensors import CPU, PLAIN_TYPES
-from fakeaccel._ops import host_calls, library, placement, selections, unsupported
+from fakeaccel._ops import host_calls, library, placement, result_sizes, selections, unsupported
 from fakeaccel._ops.placement import Place
 from fakeaccel._ops.plan import Plan, Slot
 from fakeaccel._ops.resizable_outputs import ResizableOutput
 from fakeaccel._ops.writes import demote_unwritten
 
-_kernels = channels.kernel
+_kernels, _memory = channels.kernel, machine.memory
 _autocast_is_on = torch._C._is_any_autocast_enabled
 
 
@@ -79,6 +79,7 @@ class Kernel:
         reads: list[Region] = []
         writes: list[Region] = []
         call = index = None
+        bound = 8  # of the bytes of the result, unless the op takes sizes
         try:
             for position, slot in plan.positional[len(args)]:
                 value = args[position]
@@ -102,6 +103,7 @@ class Kernel:
                 if plan.has_conditional_writes:
                     demote_unwritten(plan.op, args, kwargs, reads, writes)
             for region in reads + writes:
+                bound *= region.numel
                 if region.index != index:
                     if index is not None:
                         raise Misplaced
@@ -114,6 +116,8 @@ class Kernel:
             host_kwargs["device"], index = CPU, index_of(device)
         stream = local.streams[index]  # type: ignore[index]
 
+        if plan.allocates and (plan.takes_sizes or bound > _memory.capacity - stream.allocator.pool.used):
+            result_sizes.check_room(plan.op, hosts, host_kwargs, reads, stream.allocator)
         activity = _kernels.activity(plan.name, stream, plan.op)
         if plan.selector:
             indexed = writes if plan.name[-1] == "_" else reads

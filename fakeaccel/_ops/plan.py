@@ -67,6 +67,10 @@ class Plan:
         # torch leaves the version counters of an in-place foreach op to its kernel.
         self.bumps_versions = self.name.startswith("_foreach_") and self.name.endswith("_")
 
+        # Whether it can make a result, and whether that may be large although its operands are not.
+        self.allocates = dense and bool(returns) and (None in self.returned or bool(self.keywords))
+        self.takes_sizes = bool(self.keywords) or "SymInt" in str(op._schema)
+
         self.generator = (len(arguments), "generator") if seeded else _find(arguments, "Generator")
         self.device = _find(arguments, "Device")
         self.has_conditional_writes = writes.depends_on_call(op)

@@ -149,3 +149,33 @@ def test_a_loader_pins_its_batches(workers):
         assert batch.is_pinned()
         total += batch.to(DEVICE, non_blocking=True).sum()
     assert total.item() == 45
+
+
+def test_the_statistics_count_small_and_large_blocks_apart(device):
+    def added(stats):
+        return {key: value - before[key] for key, value in stats.items()}
+
+    def tensor(nbytes):
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    torch.hpu.reset_peak_memory_stats()
+    before = torch.hpu.memory_stats()
+    tensor(3 * 2**20)
+    kept = [tensor(2**20), tensor(100), tensor(2**20 + 1)]
+    del kept[0]
+    stats = added(torch.accelerator.memory_stats())
+    metrics = ("current", "peak", "allocated", "freed")
+    assert [stats[f"allocated_bytes.small_pool.{each}"] for each in metrics] == [
+        100,
+        2**20 + 100,
+        2**20 + 100,
+        2**20,
+    ]
+    assert [stats[f"reserved_bytes.large_pool.{each}"] for each in metrics] == [
+        2**20 + 1,
+        3 * 2**20,
+        2**22 + 1,
+        3 * 2**20,
+    ]
+    assert [stats[f"allocation.{pool}.peak"] for pool in ("small_pool", "large_pool", "all")] == [2, 1, 3]
+    assert [stats[f"num_{each}"] for each in ("device_alloc", "device_free", "sync_all_streams")] == [4, 2, 0]
