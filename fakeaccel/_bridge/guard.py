@@ -1,39 +1,91 @@
-"""The device guard and hooks that torch's C++ asks about the device."""
+"""The device guard and hooks that torch's C++ asks about the device.
+
+C++ calls the guard's `type_` from code that cannot take an exception. So `type_` is made of C callables
+alone: it has no frame in which a debugger, another thread or the recursion limit could raise one.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
+import operator
+import sys
 import threading
+import weakref
+from collections.abc import Callable
 
 import torch
 
 from fakeaccel._identity import identity
 
-_raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # ctypes raises a pending error after any call
+_DeviceType = torch._C._autograd.DeviceType
+# The addresses of an error's class, value and traceback, each of which holds a reference.
+_Fetched = tuple[int | None, ...]
+_NO_ERROR = None, None, None
 
 
-class _Caught(threading.local):
-    error: BaseException | None = None
+def _c_function(name: str) -> Callable[..., None]:
+    function = ctypes.pythonapi[name]
+    function.restype = None
+    return function
+
+
+_fetch_error, _restore_error = _c_function("PyErr_Fetch"), _c_function("PyErr_Restore")
 
 
 class Guard(torch._C._acc.DeviceGuard):
-    """C++ calls `type_` from code that cannot take an exception, even while one is pending."""
+    """Inside `with guard:` it counts its calls, and may be called while an error is pending.
+
+    The autograd engine does that as it unwinds from a hook's exception. The guard then takes the error
+    away, as Python refuses a call's result while there is one.
+    """
 
     # While an error is pending, a lookup that misses a `__dict__` fails.
-    __slots__ = ("calls", "caught")
+    __slots__ = ("_answers", "_errors", "_plain", "_users", "_watchful", "type_")
 
-    def __init__(self) -> None:
+    type_: Callable[[], object]  # type: ignore[assignment]
+
+    def __init__(self, device_type: _DeviceType) -> None:
         super().__init__()
-        self.calls = 0
-        self.caught = _Caught()  # for the autograd engine to raise again
+        self._errors: dict[_Fetched, int] = {}  # the thread of each
+        self._users: list[None] = []
+        self._answers = itertools.repeat(device_type, sys.maxsize)
+        # Of the callables that return a given object, this one never checks the depth of recursion.
+        self.type_ = self._plain = weakref.ref(device_type)
 
-    def type_(self) -> torch._C._autograd.DeviceType:  # type: ignore[override]
-        try:
-            _raise_if_pending()
-        except BaseException as error:
-            self.caught.error = error
-        self.calls += 1
-        return identity.device_type
+        error = (ctypes.c_void_p * 3)()
+        fields = [ctypes.byref(error, field * ctypes.sizeof(ctypes.c_void_p)) for field in range(3)]
+        fetches = itertools.starmap(_fetch_error, itertools.repeat(tuple(fields)))
+        notes = map(
+            self._errors.setdefault, map(tuple, itertools.repeat(error)), iter(threading.get_ident, None)
+        )
+        steps = zip(fetches, notes, self._answers, strict=False)
+        self._watchful = functools.partial(next, map(operator.itemgetter(-1), steps))
+
+    def __enter__(self) -> None:
+        self._users.append(None)
+        self.type_ = self._watchful
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._users.pop()
+        self.type_ = self._watchful if self._users else self._plain
+
+    @property
+    def calls(self) -> int:
+        return sys.maxsize - operator.length_hint(self._answers)
+
+    def take_error(self) -> BaseException | None:
+        """The error that it last took from this thread, if any."""
+        taken = None
+        for fetched, thread in list(self._errors.items()):
+            if fetched != _NO_ERROR and thread == threading.get_ident():
+                del self._errors[fetched]
+                try:
+                    _restore_error(*map(ctypes.c_void_p, fetched))  # ctypes raises it on the way back
+                except BaseException as error:
+                    taken = error
+        return taken
 
 
 class Hooks(torch._C._acc.PrivateUse1Hooks):
@@ -47,5 +99,10 @@ class Hooks(torch._C._acc.PrivateUse1Hooks):
         return True
 
 
-guard = Guard()
+@functools.cache
+def device_guard() -> Guard:
+    """The process's one guard. C++ keeps only a pointer to it."""
+    return Guard(identity.device_type)
+
+
 hooks = Hooks()

@@ -15,7 +15,7 @@ _BLOCKING_CALLS = frozenset({"acquire", "wait", "get", "barrier", "__enter__"})
 _WITH = ("BEFORE_WITH", "SETUP_WITH")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-# Every frame that C++ can enter while it cannot take an exception. `Guard.type_` is in the first.
+# What stands in for C++, and so must not be left half done.
 _KERNEL_CODE = (
     *(os.path.join(_PACKAGE, folder, "") for folder in ("_bridge", "_machine", "_ops")),
     os.path.join(_PACKAGE, "_patches", "signals.py"),

@@ -9,7 +9,7 @@ import torch
 
 from fakeaccel import _checks, _module, _ops
 from fakeaccel._bridge.dynamo import hide_from_dynamo
-from fakeaccel._bridge.guard import Guard, guard, hooks
+from fakeaccel._bridge.guard import device_guard, hooks
 from fakeaccel._errors import UnsupportedError, UsageError
 from fakeaccel._identity import identity
 from fakeaccel._install import patches  # noqa: F401
@@ -79,8 +79,7 @@ def early_engine(module: Any, change: Changes) -> None:
 @patch("torch.utils.backend_registration", "It makes PrivateUse1 this device.", when="at install")
 def device_backend(module: Any, change: Changes) -> None:
     name = identity.name
-    module._setup_privateuseone_for_python_backend(name, _module.build(name, change), hooks, guard)
-    hide_from_dynamo(Guard.type_)
+    module._setup_privateuseone_for_python_backend(name, _module.build(name, change), hooks, device_guard())
     hide_from_dynamo(lifetime.release)
     change.claim(module, "_privateuse1_backend_name")
     change.claim(torch, name)

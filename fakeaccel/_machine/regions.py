@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError, FakeAccelError
 from fakeaccel._identity import identity
@@ -52,6 +53,7 @@ def with_bits_of(tensor: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
 
 
 def _alias_of(host: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    require_stack()
     if geometry[0] is host.dtype:
         return _as_strided(host, *geometry[1:])  # type: ignore[no-any-return]
     if extent(geometry) > host.untyped_storage().nbytes():
@@ -66,6 +68,8 @@ def new_region(allocation: Allocation, geometry: Geometry) -> Region:
     if geometry != allocation.geometry:
         try:
             host = _alias_of(host, geometry)
+        except RecursionError:
+            raise
         except RuntimeError:
             raise _freed(geometry, allocation.nbytes) from None
     regions = allocation.regions

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._errors import FakeAccelError
 from fakeaccel._machine.activity import CopyMode, Request
 from fakeaccel._machine.adoption import adopt
@@ -33,6 +34,7 @@ def allocate(
     stream: Timeline, shape: Sequence[int], strides: Sequence[int] | torch.memory_format, dtype: torch.dtype
 ) -> torch.Tensor:
     """A device tensor that nothing has written yet."""
+    require_stack()
     if isinstance(strides, torch.memory_format):
         nbytes = math.prod(shape) * dtype.itemsize
         make = functools.partial(host_empty, shape, memory_format=strides)

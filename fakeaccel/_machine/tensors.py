@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fakeaccel._bridge.layouts import retag_capsule
+from fakeaccel._bridge.recursion import require_stack
 
 # How a tensor lies over its storage: dtype, shape, strides and offset.
 Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
@@ -55,6 +56,7 @@ def extent(geometry: Geometry) -> int:
 def alias(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
     """A new tensor over a CPU storage."""
     dtype, shape, strides, offset = geometry
+    require_stack()
     host: torch.Tensor = host_empty((0,), dtype=dtype, device=CPU)
     _set(host, storage, offset, shape, strides)
     return host
@@ -85,6 +87,7 @@ def view_of(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
 
 def place(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometry) -> None:
     """Lay `tensor` over `storage`, which must be large enough."""
+    require_stack()
     _set(tensor, storage, geometry[3], geometry[1], geometry[2])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._errors import DeviceMismatchError
 from fakeaccel._identity import identity
 from fakeaccel._machine.regions import region_of
@@ -22,6 +23,16 @@ _DEVICE_BLIND = (
     *("is_set_to", "_nested_view_from_buffer"),
 )
 _resize = library.kernel_at("resize_", "CPU")
+
+
+def _on_any_device(name: str) -> Callable[..., Any]:
+    kernel = library.kernel_at(name, "CPU")
+
+    def view(*args: Any) -> Any:
+        require_stack()
+        return kernel(*args)
+
+    return view
 
 
 def resize_(tensor: Tensor, size: Sequence[int], **options: Any) -> Tensor:
@@ -83,7 +94,7 @@ def _kind(tensor: Tensor) -> tuple[object, ...]:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    **{name: library.kernel_at(name, "CPU") for name in _DEVICE_BLIND},
+    **{name: _on_any_device(name) for name in _DEVICE_BLIND},
     "resize_": resize_,
     "set_": set_nothing,
     "set_.source_Storage": set_whole_storage,

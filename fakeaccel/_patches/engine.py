@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fakeaccel._bridge.dynamo import hide_from_dynamo
-from fakeaccel._bridge.guard import guard
+from fakeaccel._bridge.guard import device_guard
+from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._machine.state import local
 from fakeaccel._ops.backward import forward_streams, other_threads_streams
 from fakeaccel._registry import Changes, patch
@@ -16,28 +17,31 @@ from fakeaccel._registry import Changes, patch
 
 class _Engine(torch._C._ImperativeEngine):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        require_stack()
+        guard = device_guard()
+        guard.take_error()
         threaded = torch._C._is_multithreading_enabled()
         torch._C._set_multithreading_enabled(False)
-        guard.caught.error = None
         outside, local.in_backward = (local.chosen, local.in_backward), True
         try:
             if not (local.context.backward_scopes or local.history.starts or local.context.graph_makers):
-                return super().run_backward(*args, **kwargs)
-            with contextlib.ExitStack() as stack:
+                with guard:
+                    return super().run_backward(*args, **kwargs)
+            with guard, contextlib.ExitStack() as stack:
                 for scope in [*local.context.backward_scopes, other_threads_streams, forward_streams]:
                     stack.enter_context(scope())
                 return super().run_backward(*args, **kwargs)
         except SystemError:
-            if guard.caught.error is None:
+            if (error := guard.take_error()) is None:
                 raise
         finally:
             torch._C._set_multithreading_enabled(threaded)
             local.chosen, local.in_backward = outside
         # The guard has taken the real error from under the engine.
         try:
-            raise guard.caught.error
+            raise error
         finally:
-            guard.caught.error = None
+            del error
 
 
 @patch(

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from fakeaccel._bridge.dynamo import hide_from_dynamo
-from fakeaccel._bridge.guard import guard
+from fakeaccel._bridge.guard import device_guard
 from fakeaccel._bridge.guesses import is_in_kernel, is_in_users_code
 from fakeaccel._machine.state import machine
 from fakeaccel._ranks.isolation.sleep import plain_sleep
@@ -38,10 +38,11 @@ class _Held:
     def __init__(self, error: BaseException) -> None:
         self.error = error
         self.nudges = 0
-        self.guard_calls = guard.calls
+        self.guard_calls = device_guard().calls
 
     def start(self) -> None:
         _Held.current = self
+        device_guard().__enter__()  # so that it counts its calls
         if _NUDGE and _get_handler(_NUDGE) in (signal.SIG_DFL, signal.SIG_IGN, _on_nudge):
             _set_handler(_NUDGE, _on_nudge)
             _thread.start_new_thread(self.nudge, (threading.get_ident(),))
@@ -55,6 +56,7 @@ class _Held:
 
     def release(self) -> BaseException:
         _Held.current = None
+        device_guard().__exit__()
         sys.setprofile(None)
         return self.error.with_traceback(None)
 
@@ -69,7 +71,7 @@ def _on_event(frame: FrameType, event: str, arg: object) -> None:
 def _on_nudge(signum: int, frame: FrameType | None) -> None:
     if (held := _Held.current) is None:
         return
-    idle, held.guard_calls = held.guard_calls == guard.calls, guard.calls
+    idle, held.guard_calls = held.guard_calls == device_guard().calls, device_guard().calls
     held.nudges += 1
     # With no call to the guard since the last nudge, this is a blocking call or a bare loop.
     if idle and frame and (not is_in_kernel(frame) or (held.nudges > _NUDGES_FOR_USER and is_waiting())):

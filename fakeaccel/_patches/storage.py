@@ -57,3 +57,31 @@ def storage_resize(module: Any, change: Changes) -> None:
 
     change.replace(module.UntypedStorage, "resize_", resize_)
     change.replace(module.UntypedStorage, "resizable", resizable)
+
+
+@patch(
+    "torch.storage",
+    "C++ reads and writes a device storage's file through tensors that a transform would wrap.",
+)
+def storage_files(module: Any, change: Changes) -> None:
+    def _write_file(self: torch.UntypedStorage, *args: Any) -> Any:
+        if not _is_ours(self.device):
+            return _Base._write_file(self, *args)
+        with torch._C._DisableFuncTorch():
+            return _Base._write_file(self.cpu(), *args)
+
+    def _set_from_file(self: torch.UntypedStorage, *args: Any) -> Any:
+        if not _is_ours(self.device):
+            return _Base._set_from_file(self, *args)
+        host = _Base._set_from_file(module.UntypedStorage(self.nbytes(), device="cpu"), *args)
+        with torch._C._DisableFuncTorch():
+            return self.copy_(host)
+
+    def copy_(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if not (_is_ours(self.device) or (args and _is_ours(getattr(args[0], "device", None)))):
+            return _Base.copy_(self, *args, **kwargs)
+        with torch._C._DisableFuncTorch():
+            return _Base.copy_(self, *args, **kwargs)
+
+    for method in (_write_file, _set_from_file, copy_):
+        change.replace(module.UntypedStorage, method.__name__, method)

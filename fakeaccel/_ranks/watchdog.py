@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from fakeaccel._bridge.guard import guard
 from fakeaccel._bridge.guesses import frame_of, is_blocked, position_of
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._machine.state import channels
@@ -112,28 +111,28 @@ _STOP = Unwind()
 def _unwind(job: Job) -> None:
     """Wait for the ranks of a failed job to end, and force one that does not."""
     with channels.kernel.observed(before=_stop_at_activity), channels.copy.observed(before=_stop_at_activity):
-        watched, ticks, guard_calls, cpu = None, 0, guard.calls, time.process_time()
+        watched, ticks, cpu = None, 0, time.process_time()
         while job.unfinished and not job.over.acquire(timeout=_TICK):
-            busy, off_device = time.process_time() - cpu > _BUSY * _TICK, guard_calls == guard.calls
+            busy = time.process_time() - cpu > _BUSY * _TICK
             with LOCK:
                 task = job.running
                 watched, ticks = task, ticks + 1 if watched is task else 0
                 if task is None:
                     job.begin()
                 elif ticks:
-                    _force_to_stop(task, ticks * _TICK, busy, off_device)
-            guard_calls, cpu = guard.calls, time.process_time()
+                    _force_to_stop(task, ticks * _TICK, busy)
+            cpu = time.process_time()
 
 
-def _force_to_stop(task: Task, seconds: float, busy: bool, off_device: bool) -> None:
+def _force_to_stop(task: Task, seconds: float, busy: bool) -> None:
     """Take the gentlest step that can end a task which has kept its turn for `seconds` after a failure."""
     task.error = _STOP
     frame = frame_of(task.thread)
     if seconds >= 4 * _UNWIND or (not busy and frame and is_blocked(frame)):
         task.rank.job.abandon(task)
-    elif seconds >= _UNWIND and busy and off_device:
-        # In a call to the guard this exception would abort the process. And for as long as a blocked
-        # thread has one pending, Python 3.11 hangs every thread that a debugger or coverage traces.
+    elif seconds >= _UNWIND and busy:
+        # Only if busy: while a blocked thread has an exception pending, Python 3.11 hangs every thread
+        # that a debugger or coverage traces.
         interrupt_busy_rank.apply(task.thread)
 
 

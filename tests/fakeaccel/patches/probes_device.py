@@ -8,8 +8,11 @@ import io
 import multiprocessing.reduction
 import operator
 import os
+import pdb
+import pickle
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -202,3 +205,23 @@ def zero_redundancy_state():
     optimizer.step()
     optimizer.consolidate_state_dict()
     assert optimizer.state_dict()["state"][0]["momentum_buffer"].item() == 2
+
+
+def storage_files():
+    outer = torch.ones(2, device="hpu")
+    torch.func.functionalize(lambda x: (pickle.dumps(outer), x)[1])(outer)
+
+
+def warning_lines():
+    with warnings.catch_warnings(record=True) as caught:
+        torch.arange(2, out=torch.zeros(7))
+    assert caught[0].filename == __file__
+
+
+def debugger_steps():
+    ones = torch.ones(1, device="hpu")
+    debugger = pdb.Pdb(
+        stdin=io.StringIO("step\nstep\ncontinue\n"), stdout=(screen := io.StringIO()), readrc=False
+    )
+    debugger.runcall(lambda: ones + ones)
+    assert "fallback.py" not in screen.getvalue()
