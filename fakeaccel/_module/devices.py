@@ -147,7 +147,7 @@ def is_tf32_supported() -> bool:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     """The dtypes that `torch.autocast` may cast to under the profile in force."""
-    return [dtype for dtype in (torch.float16, torch.bfloat16) if _has_dtype(dtype)]
+    return list(filter(_has_dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64)))
 
 
 def _has_dtype(dtype: torch.dtype) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fakeaccel._identity import identity
-from fakeaccel._ops import library
+from fakeaccel._ops import cast_cache, library
 
 LOWER_PRECISION = """
     _convolution.deprecated _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
@@ -55,7 +55,9 @@ def _is_eligible(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
         return [_cast(each, dtype) for each in value]
-    return value.to(dtype) if _is_eligible(value) and value.dtype is not dtype else value
+    if not _is_eligible(value) or value.dtype is dtype:
+        return value
+    return cast_cache.cast(value, dtype)
 
 
 def _call_as(dtype: torch.dtype, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

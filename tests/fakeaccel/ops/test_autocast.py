@@ -1,8 +1,13 @@
+import types
+
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fakeaccel._ops import autocast, library
+from tests.hardware import outcomes
+from tests.hardware.probes import autocast as probes
 
 LOW = object()
 POLICIES = {
@@ -79,3 +84,58 @@ def test_grad_scaler_skips_a_step_that_overflows(fused):
         scaler.update()
         seen.append((weight.item(), scaler.get_scale()))
     assert seen == [(1.0, 2.0**15), (0.75, 2.0**15)]
+
+
+def test_float32_as_the_target_casts_up(device):
+    gate = torch.nn.Linear(4, 2, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device, torch.float32):
+        assert gate(torch.ones(3, 4, device=device, dtype=torch.bfloat16)).dtype is torch.float32
+
+
+def test_a_weight_is_cast_once_and_the_cast_dies_with_the_region(device):
+    weight, batch = torch.ones(64, 64, device=device, requires_grad=True), torch.ones(0, 64, device=device)
+    before = torch.hpu.memory_allocated()
+    with torch.autocast(device):
+        outputs = [F.linear(batch.requires_grad_(), weight) for _ in range(10)]
+        assert torch.hpu.memory_allocated() - before == 2 * weight.numel()
+        del outputs
+        assert torch.hpu.memory_allocated() - before == 2 * weight.numel()
+    assert torch.hpu.memory_allocated() == before
+
+
+def test_the_weight_cache_follows_cpus():
+    def answers(device):
+        target = types.SimpleNamespace(device=device, module=None, stall=None)
+        return {question: outcomes.attempt(call) for question, call in probes.weight_cache(target)}
+
+    expected = answers("cpu")
+    assert {"True", "False"} <= set(expected.values())
+    assert answers("hpu") == expected
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_cached_casts_give_cpus_gradients_under_checkpointing(device, reentrant):
+    def gradient(device):
+        weight = torch.full((2, 2), 0.5, device=device, requires_grad=True)
+        state = torch.ones(1, 2, device=device, requires_grad=True)
+        with torch.autocast(device, torch.bfloat16):
+            for _ in range(3):
+                state = checkpoint(lambda x: x @ weight, state, use_reentrant=reentrant)
+        state.sum().backward()
+        return weight.grad.tolist()
+
+    assert gradient(device) == gradient("cpu")
+
+
+def test_a_function_transform_runs_under_autocast(device):
+    ones = torch.ones(2, 2, device=device)
+    with torch.autocast(device):
+        assert torch.func.grad(lambda weight: (ones @ weight).sum())(ones).tolist() == [[2, 2], [2, 2]]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_traces_under_autocast(device):
+    layer, batch = torch.nn.Linear(2, 2, device=device), torch.ones(1, 2, device=device)
+    with torch.autocast(device):
+        assert torch.equal(torch.jit.trace(layer, batch)(batch), layer(batch))
