@@ -12,7 +12,7 @@ from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.activity import Activity, Request
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels, machine
-from fakeaccel._profiles.profile import Profile
+from fakeaccel._profiles.profile import MATMULS, Profile
 
 
 def enforce(profile: Profile) -> None:
@@ -50,10 +50,16 @@ def _check_op(activity: Activity[object], reads: Sequence[Region], writes: Seque
     for name in (activity.name, activity.name.removesuffix("_")):
         if name in profile.missing_ops:
             raise _lacks(activity, f"`{activity.name}`", "Use other ops, or run this one on the host.")
-        for region in (*reads, *writes) if name in profile.missing_op_dtypes else ():
+        for region in _operands(name, (*reads, *writes)) if name in profile.missing_op_dtypes else ():
             if (dtype := region.geometry[0]) in profile.missing_op_dtypes[name]:
                 what = f"`{activity.name}` for {_short(dtype)}"
                 raise _lacks(activity, what, "Convert its operands to another dtype, or run it on the host.")
+
+
+def _operands(name: str, regions: Sequence[Region]) -> Sequence[Region]:
+    """Integers beside the floats of a matrix product are the indices of a sparse operand."""
+    floats = [each for each in regions if each.geometry[0].is_floating_point or each.geometry[0].is_complex]
+    return floats if floats and name in MATMULS else regions
 
 
 def _narrow(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:

@@ -15,6 +15,7 @@ from fakeaccel._machine.state import channels
 from fakeaccel._ops import syncs
 
 _MASK = "Use torch.where or masked_fill, whose shapes do not depend on the values."
+_INDEX = "Keep indices and values on the device, and for a mask use torch.where or masked_fill."
 # What the user did, and how to mend it, by the name of the sync.
 _CAUSES = {
     "_local_scalar_dense": (
@@ -25,8 +26,10 @@ _CAUSES = {
         "a blocking copy (.to(), .cpu(), .tolist() or torch.tensor())",
         "Pass non_blocking=True, with pinned memory, or make the tensor on the device.",
     ),
-    "index": ("indexing with a boolean mask", _MASK),
-    "_index_put_impl_": ("assigning through a boolean mask", _MASK),
+    "index": ("indexing with a boolean mask, or with indices on the CPU,", _INDEX),
+    "_index_put_impl_": ("assigning through a boolean mask, or with indices or a value on the CPU,", _INDEX),
+    "masked_fill_": ("`masked_fill` with a value on the device", "Give it a number, or use torch.where."),
+    "index_fill_": ("`index_fill` with a value on the device", "Give it a number, or use index_put_."),
     "masked_select": ("`masked_select`", _MASK),
     "repeat_interleave": ("`repeat_interleave`", "Give it output_size."),
 }

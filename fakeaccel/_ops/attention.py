@@ -29,6 +29,10 @@ def attention(
     """Use CPU's fused kernel, or ours where only dropout is in its way, or else torch's recipe."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     placement.check_together(aten.scaled_dot_product_attention.default, arguments, options)
+    if is_causal and attn_mask is not None and _applies_both(query):
+        hidden = False if attn_mask.dtype is torch.bool else -torch.inf
+        both = attn_mask.masked_fill(~_causal_mask(query, key), hidden)
+        return attention(query, key, value, both, dropout_p, False, **options)
     if not _can_fuse(arguments, options):
         if is_causal and attn_mask is None and type(query) is not Tensor and not query.is_nested:
             arguments = query, key, value, _causal_mask(query, key), dropout_p, False
@@ -51,6 +55,14 @@ def attention(
 def _allows_fusing() -> bool:
     cuda = torch.backends.cuda
     return bool(cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+
+
+def _applies_both(query: Tensor) -> bool:
+    """Whether CUDA has a kernel for a mask with `is_causal`. Its math kernel refuses the pair."""
+    cuda = torch.backends.cuda
+    if query.is_nested or query.dim() != 4 or query.dtype is torch.float64:
+        return False
+    return bool(cuda.mem_efficient_sdp_enabled() or (cuda.cudnn_sdp_enabled() and query.dtype.itemsize == 2))
 
 
 def _keeps_layout(query: Tensor, dropout_p: float) -> bool:

@@ -18,7 +18,7 @@ from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import find_region, region_of, with_bits_of
 from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.tensors import CPU, PLAIN_TYPES
-from fakeaccel._ops import host_calls, library, placement, selections, unsupported
+from fakeaccel._ops import fetching, host_calls, library, placement, selections, unsupported, widening
 from fakeaccel._ops.placement import Place
 from fakeaccel._ops.plan import Plan, Slot
 from fakeaccel._ops.resizable_outputs import ResizableOutput
@@ -107,9 +107,7 @@ class Kernel:
                         raise Misplaced
                     index = region.index
         except Misplaced:
-            if plan.name.startswith("_foreach_"):  # its lists may span devices: take the tensors one by one
-                return library.kernel_at(self.name, "CPU")(*args, **kwargs)
-            raise placement.mismatch(plan.op, args, kwargs) from None
+            return self.run_across_devices(plan, args, kwargs)
         if plan.device and (device := host_kwargs.get("device")):
             host_kwargs["device"], index = CPU, index_of(device)
         stream = local.streams[index]  # type: ignore[index]
@@ -123,11 +121,14 @@ class Kernel:
         try:
             if call or profiler._is_profiler_enabled or (not plan.pointwise and _autocast_is_on()):
                 with host_calls.unobserved():
-                    result = self.compute(plan, hosts, host_kwargs, call, activity)
+                    result = self.compute(self.function, plan, hosts, host_kwargs, call, activity)
             else:
                 result = self.function(*hosts, **kwargs) if kwargs else self.function(*hosts)
         except RuntimeError as error:
-            raise unsupported.explain(error, plan.op, stream) from None
+            if (function := widening.after_refusal(plan.op, self.function, error)) is None:
+                raise unsupported.explain(error, plan.op, stream) from None
+            with host_calls.unobserved():
+                result = self.compute(function, plan, hosts, host_kwargs, call, activity)
 
         if plan.one_new_tensor and result is not None:
             result = adopt_fresh(result, activity) if plan.pointwise else adopt(result, activity)
@@ -140,9 +141,16 @@ class Kernel:
             torch._C._increment_version(args[0])
         if _kernels.after:
             _kernels.end(activity, reads, writes + self.new_regions(result, activity))
-        if plan.sync_condition and plan.sync_condition(*hosts, **host_kwargs):
+        if plan.sync_condition and plan.sync_condition(*args, **kwargs):
             channels.synchronize(plan.name, stream)
         return result
+
+    def run_across_devices(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if plan.name.startswith("_foreach_"):  # its lists may span devices: take the tensors one by one
+            return library.kernel_at(self.name, "CPU")(*args, **kwargs)
+        if fetched := fetching.fetch(plan.op, args):
+            return plan.op(*fetched, **kwargs)
+        raise placement.mismatch(plan.op, args, kwargs) from None
 
     def lend(self, value: Any, slot: Slot, call: Call) -> Any:
         """What the CPU kernel gets in place of the argument `value`."""
@@ -171,6 +179,7 @@ class Kernel:
 
     def compute(
         self,
+        function: Callable[..., Any],
         plan: Plan,
         hosts: list[Any],
         kwargs: dict[str, Any],
@@ -183,8 +192,8 @@ class Kernel:
         if call and call.has_numbers:
             host_calls.wrap_numbers(plan, hosts)
         if not (call and call.outputs):
-            return self.function(*hosts, **kwargs)
-        result = ResizableOutput.call(self.function, hosts, kwargs, call.outputs)
+            return function(*hosts, **kwargs)
+        result = ResizableOutput.call(function, hosts, kwargs, call.outputs)
         for output in call.outputs:
             output.update_written_region(activity, call.writes)
         return result

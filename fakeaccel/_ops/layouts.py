@@ -34,7 +34,7 @@ _DEVICE_BLIND = """
     squeeze unsqueeze unbind chunk split_with_sizes
 """
 # Ops that take dense tensors and make one of another layout.
-FROM_DENSE = ("_to_sparse", "_nested_from_padded", "_nested_tensor_from_mask")
+FROM_DENSE = ("_to_sparse", "_embedding_bag_backward", "_nested_from_padded", "_nested_tensor_from_mask")
 
 
 class _SparseOutput:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError
-from fakeaccel._ops import library
+from fakeaccel._ops import device_checks, library
 
 
 class Place(enum.Enum):
@@ -21,13 +21,13 @@ class Place(enum.Enum):
     HOST = enum.auto()
 
 
-# Ops that take 0-dim CPU tensors for any input, besides those tagged pointwise.
-_TAKE_SCALARS = {
-    *("eq", "ne", "lt", "le", "gt", "ge", "where", "copysign", "floor_divide", "heaviside", "rsub"),
-    *("__ilshift__", "__irshift__", "__lshift__", "__rshift__", "binomial"),
-    *("binary_cross_entropy", "mse_loss", "smooth_l1_loss"),
-}
 _FUSED_OPTIMIZERS = ("_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd")
+# An op without a device check leaves it to a TensorIterator, which takes a 0-dim CPU tensor. These do not.
+_NOT_ELEMENTWISE = {
+    *("index", "_index_put_impl", "index_fill", "masked_fill", "fill", "bernoulli", "set", "is_set_to"),
+    *("_nested_from_padded", "_nested_view_from_buffer", "_validate_compressed_sparse_indices"),
+    *("_scaled_dot_product_flash_attention_for_cpu_backward", *_FUSED_OPTIMIZERS),
+}
 
 # By op, without a trailing underscore, and argument.
 _EXCEPTIONS = {
@@ -38,7 +38,6 @@ _EXCEPTIONS = {
     ("fill", "value"): Place.DEVICE_OR_SCALAR,
     ("index_fill", "value"): Place.DEVICE_OR_SCALAR,
     ("masked_fill", "value"): Place.DEVICE_OR_SCALAR,
-    ("masked_fill", "mask"): Place.DEVICE,
     ("_ctc_loss", "input_lengths"): Place.ANYWHERE,
     ("_ctc_loss", "target_lengths"): Place.ANYWHERE,
     ("_ctc_loss_backward", "input_lengths"): Place.ANYWHERE,
@@ -55,9 +54,13 @@ def place_of(op: OpOverload, argument: str, written: bool) -> Place:
         return exception
     if name.startswith("_foreach_"):
         return Place.HOST if argument == "scalars" else Place.DEVICE
-    if not written and (is_pointwise(op) or name in _TAKE_SCALARS):
-        return Place.DEVICE_OR_SCALAR
-    return Place.DEVICE
+    if written or name in _NOT_ELEMENTWISE or _count_operands(op) < 2:
+        return Place.DEVICE
+    return Place.DEVICE_OR_SCALAR if device_checks.is_unchecked(op) else Place.DEVICE
+
+
+def _count_operands(op: OpOverload) -> int:
+    return sum("Tensor" in str(each.type) for each in op._schema.arguments if not each.is_out)
 
 
 def is_pointwise(op: OpOverload) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-# Given the op's own arguments, with CPU tensors in place of the device's.
+from fakeaccel._machine.regions import region_of
+
+# Given the op's own arguments.
 Condition = Callable[..., bool]
 
 
@@ -18,19 +20,27 @@ def _always(*args: Any, **kwargs: Any) -> bool:
 
 def _is_read_on_cuda(tensor: torch.Tensor, **kwargs: Any) -> bool:
     """The gradient of an extreme asks whether that is NaN, but has a branch for CUDA that need not."""
-    node = torch._C._current_autograd_node() if tensor.dtype is torch.bool else None
-    return node is None or node.name() not in _EXTREMES
+    return tensor.dtype is not torch.bool or not _differentiates_an_extreme()
 
 
-def _masks(indices: list[torch.Tensor | None]) -> list[bool]:
-    return [index.dtype in (torch.bool, torch.uint8) for index in indices if index is not None]
+def _differentiates_an_extreme() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() in _EXTREMES
 
 
-def _reads_by_mask(tensor: torch.Tensor, indices: list[torch.Tensor | None], **kwargs: Any) -> bool:
-    return any(_masks(indices))
+def _is_mask(index: torch.Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
 
 
-def _writes_by_mask(
+def _indices_wait(tensor: torch.Tensor, indices: list[torch.Tensor | None], **kwargs: Any) -> bool:
+    """A mask on the device is counted, and positions on the CPU are uploaded with a blocking copy.
+
+    The positions of a mask on the CPU are sent without blocking: see `expandTensors` in IndexingUtils.h.
+    """
+    return any(_is_mask(index) != index.is_cpu for index in indices if index is not None)
+
+
+def _write_waits(
     tensor: torch.Tensor,
     indices: list[torch.Tensor | None],
     values: torch.Tensor,
@@ -38,9 +48,23 @@ def _writes_by_mask(
     *args: Any,
     **kwargs: Any,
 ) -> bool:
-    masks = _masks(indices)
-    # torch turns `tensor[mask] = 0` into a masked_fill.
-    return any(masks) and (accumulate or len(masks) > 1 or values.numel() != 1)
+    given = [index for index in indices if index is not None]
+    by_one_mask = len(given) == 1 and _is_mask(given[0]) and not given[0].is_cpu
+    if by_one_mask and not accumulate and (values.is_cpu or _is_number(values)):
+        return False  # torch turns this into a masked_fill
+    return values.is_cpu or _indices_wait(tensor, indices)
+
+
+def _is_number(value: torch.Tensor) -> bool:
+    """Whether `value` is the 5 of `tensor[mask] = 5`, which torch keeps on the CPU for CUDA alone."""
+    if value.dim():
+        return False
+    allocation = region_of(value).allocation
+    return allocation is not None and allocation.birth.name == "scalar_tensor"
+
+
+def _reads_its_value(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    return isinstance(value := args[-1], torch.Tensor) and not (value.is_cpu or _differentiates_an_extreme())
 
 
 def _lacks_output_size(repeats: torch.Tensor, *, output_size: int | None = None, **kwargs: Any) -> bool:
@@ -73,8 +97,10 @@ _SOLVERS = (
 _CONDITIONS: dict[str, Condition] = {
     **dict.fromkeys(_NEED_A_VALUE + _NEED_A_SIZE + _SOLVERS, _always),
     "_local_scalar_dense": _is_read_on_cuda,
-    "index": _reads_by_mask,
-    "_index_put_impl_": _writes_by_mask,
+    "index": _indices_wait,
+    "_index_put_impl_": _write_waits,
+    "masked_fill_": _reads_its_value,
+    "index_fill_": _reads_its_value,
     "repeat_interleave": _lacks_output_size,
     "histc": _lacks_range,
 }

@@ -74,6 +74,8 @@ def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
 
 def can_share_data(tensor: Tensor, source: Tensor) -> bool:
     """Whether `tensor.data = source` may work in place, which `Module.to` needs to keep weights tied."""
+    if tensor.layout is not torch.strided and tensor.device.type != source.device.type:
+        return False  # torch swaps the parts of a sparse tensor only between the devices that it knows
     devices = {tensor.device.type, source.device.type} - {"cpu", identity.name}
     return not devices and _kind(tensor) == _kind(source)
 

@@ -26,6 +26,33 @@ _WIDER: dict[str, dict[torch.dtype, torch.dtype]] = {
     "abs": {torch.bool: torch.uint8},
     "trace": {torch.bool: torch.uint8},
 }
+# CUDA has these in complex32, by OpInfo's lists.
+_IN_COMPLEX32 = """
+    acos acosh angle asin asinh atan atanh cos cosh div exp lerp log logaddexp pow prod rsqrt sigmoid
+    sigmoid_backward sin sinh sqrt sum tan tanh tanh_backward trace
+"""
+
+
+def after_refusal(
+    op: torch._ops.OpOverload, kernel: Callable[..., Any], error: RuntimeError
+) -> Callable[..., Any] | None:
+    """What computes a call that CPU's `kernel` has refused, if CUDA would not have.
+
+    These ops are too common to look at the dtypes of every call first.
+    """
+    if "'ComplexHalf'" in str(error) and op._opname.removesuffix("_") in _IN_COMPLEX32.split():
+        return functools.partial(_call_as, op, kernel, torch.complex32, torch.complex64)
+    if op._opname == "nansum" and "complex inputs" in str(error):
+        return _complex_nansum
+    return None
+
+
+def _complex_nansum(
+    tensor: Tensor, dim: list[int] | None = None, keepdim: bool = False, **options: Any
+) -> Tensor:
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.complex64))
+    total = torch.where(wide.isnan(), 0, wide).sum(dim, keepdim).to(options.get("dtype") or tensor.dtype)
+    return total if (out := options.get("out")) is None else out.resize_as_(total).copy_(total)
 
 
 def widened(op: torch._ops.OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,6 +71,18 @@ def _call(
 ) -> Any:
     if (wide := wider.get(narrow := args[0].dtype)) is None:
         return kernel(*args, **kwargs)
+    return _call_as(op, kernel, narrow, wide, *args, **kwargs)
+
+
+def _call_as(
+    op: torch._ops.OpOverload,
+    kernel: Callable[..., Any],
+    narrow: torch.dtype,
+    wide: torch.dtype,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     given = library.by_name(op, args, kwargs)
     converted = {name: _convert(value, narrow, wide) for name, value in given.items()}
     values = list(converted.values())
@@ -54,8 +93,12 @@ def _call(
         given[name].copy_(converted[name])
     if isinstance(result, tuple):
         return tuple(_convert(each, wide, narrow) for each in result)
+    if op._opname == "angle":
+        wide, narrow = wide.to_real(), narrow.to_real()
     return _convert(result, wide, narrow)
 
 
 def _convert(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    if value is old:
+        return new
     return value.to(new) if isinstance(value, Tensor) and value.dtype is old else value

@@ -11,6 +11,7 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     exemptions,
     futures,
     generator,
+    modules,
     pinning,
     process_groups,
     profiler,

@@ -184,7 +184,7 @@ def _computes(schema: torch.FunctionSchema) -> bool:
 
 
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
-_MATMULS = ("mm", "bmm", "dot", "vdot", "addmm", "addmv", "addbmm", "baddbmm")
+MATMULS = ("mm", "bmm", "dot", "vdot", "addmm", "addmv", "addbmm", "baddbmm")
 
 GENERIC = Profile("generic")
 BUILT_IN = {
@@ -193,7 +193,7 @@ BUILT_IN = {
         GENERIC,
         Profile(
             "cuda",
-            missing_op_dtypes=dict.fromkeys(_MATMULS, _INTEGERS),
+            missing_op_dtypes=dict.fromkeys(MATMULS, _INTEGERS),
             missing_reductions={"BAND", "BOR", "BXOR"},
             missing_collective_dtypes={torch.int16, torch.uint16, torch.uint32, torch.uint64},
             shared_devices=False,

@@ -26,6 +26,11 @@ WAITS = {
     "argwhere": lambda x: x.argwhere(),
     "mask": lambda x: x[x > 1],
     "assignment through a mask": lambda x: x.__setitem__(x > -1, x + 1),
+    "indices on the host": lambda x: x[torch.tensor([0, 1])],
+    "device scalar through a mask": lambda x: x.__setitem__(x > 1, x.sum()),
+    "host scalar at indices": lambda x: x.__setitem__(x.long(), torch.tensor(2.0)),
+    "masked_fill with a device scalar": lambda x: x.masked_fill(x > 1, x.sum()),
+    "index_fill with a device scalar": lambda x: x.index_fill(0, x.long(), x.sum()),
     "masked_select": lambda x: x.masked_select(x > 1),
     "unique": lambda x: x.unique(),
     "unique by dimension": lambda x: x.unique(dim=0),
@@ -54,6 +59,9 @@ DOES_NOT_WAIT = {
     "where": lambda x: torch.where(x > 1, x, 0.0),
     "masked_fill": lambda x: x.masked_fill(x > 1, 0),
     "number through a mask": lambda x: x.__setitem__(x > 1, 0),
+    "mask on the host": lambda x: x[torch.tensor([True, False, True, False])],
+    "host scalar through a mask": lambda x: x.__setitem__(x > 1, torch.tensor(2.0)),
+    "device scalar at indices": lambda x: x.__setitem__(x.long(), x.sum()),
     "number at an index": lambda x: x.__setitem__(1, 5),
     "number into a slice": lambda x: x.__setitem__(slice(1, 3), 5),
     "host scalar": lambda x: x * torch.tensor(2.0),
@@ -130,9 +138,9 @@ def test_message_names_the_line(x, message):
     assert_expected_inline(
         message(caught),
         """\
-indexing with a boolean mask makes the host wait for hpu:0, inside forbid_sync().
+indexing with a boolean mask, or with indices on the CPU, makes the host wait for hpu:0, inside forbid_sync().
   at test_host_syncs.py:L  x[x > 0]
-Use torch.where or masked_fill, whose shapes do not depend on the values.""",
+Keep indices and values on the device, and for a mask use torch.where or masked_fill.""",
     )
 
 

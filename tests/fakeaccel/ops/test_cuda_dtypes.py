@@ -46,6 +46,27 @@ def test_it_gives_what_cpu_does_in_a_wider_dtype(device, op, dtype):
             torch.testing.assert_close(*map(tensors_in, gradients), check_device=False)
 
 
+IN_COMPLEX32 = [
+    name
+    for name, op in databases.OPS.items()
+    if torch.complex32 in set(op.dtypesIfCUDA) - set(op.dtypes)
+    and not name.startswith(("_foreach", "nan", "nn.functional.conv", *LEFT))
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", IN_COMPLEX32)
+def test_complex32_gives_cpus_complex64_rounded(device, name):
+    op = databases.OPS[name]
+    for sample in databases.spread(op.sample_inputs(device, torch.complex32), 4):
+        on_cpu = mirror((sample.input, sample.args, sample.kwargs), "cpu")
+        first, args, kwargs = converted(on_cpu, torch.complex32, torch.complex64)
+        expected = converted(op(first, *args, **kwargs), torch.complex64, torch.complex32)
+        actual = op(sample.input, *sample.args, **sample.kwargs)
+        expected = converted(expected, torch.float32, torch.float16)
+        torch.testing.assert_close(actual.cpu(), expected, equal_nan=True)  # a power may overflow
+
+
 def test_integers_are_counted_into_an_integer_histogram(device):
     experts = torch.tensor([0, 3, 3, 1], dtype=torch.int32, device=device)
     with fakeaccel.configure(profile="mps"):  # the float64 that it is computed in is not the device's
@@ -67,3 +88,9 @@ def test_an_argument_that_the_kernel_writes_gets_its_values(device):
     outputs.sum().backward()  # it reads the slopes that forward left in its `noise`
     assert torch.equal(inputs.grad, -outputs)
     assert 0.25 <= inputs.grad.min() < inputs.grad.max() <= 0.5
+
+
+def test_nansum_of_complex_numbers_skips_those_with_a_nan_part(device):
+    values = torch.tensor([[1 + 2j, complex(3, torch.nan)], [3j, 5]], device=device)
+    assert (values.nansum().item(), values.nansum(1).tolist()) == (6 + 5j, [1 + 2j, 5 + 3j])
+    assert values.nanmean(1).tolist() == [1 + 2j, 2.5 + 1.5j]

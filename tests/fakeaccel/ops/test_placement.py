@@ -4,6 +4,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from fakeaccel import DeviceMismatchError, UnsupportedError
+from fakeaccel._ops import library, placement
 from tests.support import without_line_numbers
 
 MIXES = {
@@ -83,6 +84,72 @@ def test_cpu_tensors_that_cuda_allows(case):
     result = ALLOWED[case](torch.arange(3.0, device="hpu:1"))
     assert result.device == torch.device("hpu:1")
     assert result.tolist() == ALLOWED[case](torch.arange(3.0)).tolist()
+
+
+CHECKED = {
+    "equal": lambda x, scalar: torch.equal(x.sum(), scalar),
+    "clamp": lambda x, scalar: x.clamp(max=scalar),
+    "clamp_min_": torch.Tensor.clamp_min_,
+    "logaddexp": torch.logaddexp,
+    "nextafter": torch.nextafter,
+    "gcd": lambda x, scalar: torch.gcd(x.long(), scalar.long()),
+}
+
+
+@pytest.mark.parametrize("case", CHECKED)
+def test_an_op_with_a_device_check_refuses_a_cpu_scalar(device, case):
+    with pytest.raises(DeviceMismatchError):
+        CHECKED[case](torch.ones(3, device=device), torch.tensor(3.0))
+
+
+def test_only_listed_ops_lack_a_device_check_and_a_tensor_iterator():
+    """A new op without the check is taken to be elementwise. One that is not belongs in placement.py."""
+    ops = map(library.find_op, library.ops_with_kernel("CPU"))
+    takers = {
+        op._opname.removesuffix("_")
+        for op in ops
+        if op._schema.arguments
+        and not placement.is_pointwise(op)
+        and placement.place_of(op, "self", written=False) is placement.Place.DEVICE_OR_SCALAR
+    }
+    elementwise = {
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "copysign",
+        "floor_divide",
+        "heaviside",
+        "rsub",
+        "where",
+    }
+    elementwise |= {"__irshift_", "binomial", "binary_cross_entropy", "mse_loss", "smooth_l1_loss"}
+    assert takers - elementwise == set()
+
+
+FETCHED = {
+    "indices": lambda table, move: table.index_put_((move([0, 2]),), torch.ones(2, device=table.device)),
+    "mask": lambda table, move: table.__setitem__(move([True, False, True]), 1),
+    "value": lambda table, move: table.index_put_((move([0, 2]),), move(7.0), accumulate=True),
+    "fill": lambda table, move: table.fill_(move(7.0)),
+    "index_fill": lambda table, move: table.index_fill_(0, torch.tensor([1], device=table.device), move(7.0)),
+}
+
+
+@pytest.mark.parametrize("elsewhere", ["cpu", "hpu:1"])
+@pytest.mark.parametrize("case", FETCHED)
+def test_a_write_fetches_indices_and_scalars_from_any_device(device, case, elsewhere):
+    table, expected = torch.full((3,), 2.0, device=elsewhere), torch.full((3,), 2.0)
+    FETCHED[case](table, lambda values: torch.tensor(values, device=device))
+    FETCHED[case](expected, torch.tensor)
+    assert table.tolist() == expected.tolist() != [2, 2, 2]
+
+
+def test_a_write_does_not_fetch_several_values(device):
+    with pytest.raises(DeviceMismatchError):
+        torch.zeros(3)[torch.tensor([0, 2], device=device)] = torch.ones(2, device=device)
 
 
 def test_a_device_scalar_does_not_join_other_devices(device):

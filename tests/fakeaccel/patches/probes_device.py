@@ -202,3 +202,8 @@ def zero_redundancy_state():
     optimizer.step()
     optimizer.consolidate_state_dict()
     assert optimizer.state_dict()["state"][0]["momentum_buffer"].item() == 2
+
+
+def sparse_parameters():
+    edges = torch.nn.Parameter(torch.eye(2).to_sparse())
+    assert torch.nn.ParameterList([edges]).to("hpu")[0] is edges
