@@ -35,11 +35,13 @@ class _Worker:
     def receive(self) -> tuple[str, Any]:
         self.deadline = time.monotonic() + _SECONDS
         try:
-            return self.pipe.recv()
+            event, value = self.pipe.recv()
         except (EOFError, OSError):
             return "died", outcomes.CRASHES
+        return event, value
 
     def stop(self) -> None:
+        assert self.process.pid is not None
         try:
             os.killpg(self.process.pid, signal.SIGKILL)  # with the ranks that it started
         except ProcessLookupError:

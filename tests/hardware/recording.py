@@ -43,7 +43,7 @@ def write_about(folder: Path, about: dict[str, Any]) -> None:
 
 
 def read_about(folder: Path) -> dict[str, Any]:
-    about = json.loads((folder / "about.json").read_text())
+    about: dict[str, Any] = json.loads((folder / "about.json").read_text())
     if about.get("format") != FORMAT:
         raise ValueError(f"{folder} is in format {about.get('format')}, and this code reads format {FORMAT}")
     return about

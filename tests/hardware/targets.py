@@ -8,6 +8,7 @@ import ctypes
 import multiprocessing
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -110,7 +111,7 @@ class Cuda(Target):
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"
         dist.init_process_group("nccl", init_method=f"file://{folder}/store", rank=rank, world_size=count)
         pipe.send(attempt(lambda: body(self, rank)))
-        multiprocessing.parent_process().join()  # a rank that left would break its peers' connections
+        time.sleep(_RANK_SECONDS)  # a rank that left would break its peers' connections
 
 
 class Fake(Target):

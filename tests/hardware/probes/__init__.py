@@ -39,11 +39,11 @@ def names(subject: str) -> list[str]:
 def questions(subject: str, name: str, target: Target) -> Questions:
     module = _module(subject)
     if subject in OP_SUBJECTS:
-        return module.ask(target, _module("samples").OPS[name])
-    probe = getattr(module, name)
-    if inspect.isgeneratorfunction(probe):
-        return probe(target)
-    return iter([("result", lambda: probe(target))])
+        yield from module.ask(target, _module("samples").OPS[name])
+    elif inspect.isgeneratorfunction(probe := getattr(module, name)):
+        yield from probe(target)
+    else:
+        yield "result", lambda: probe(target)
 
 
 def shares_process(first: str, second: str) -> bool:

@@ -85,4 +85,4 @@ def casts_held_for_a_hundred_steps(target: Target) -> int:
         before = target.module.memory_allocated()
         for _ in range(100):
             state = layer(state)
-        return (target.module.memory_allocated() - before) // (2 * layer.weight.numel())
+        return int(target.module.memory_allocated() - before) // (2 * layer.weight.numel())

@@ -15,7 +15,7 @@ def integer_division_by_zero(target: Target) -> Questions:
 def operands(dtype):
     return torch.tensor([5, -5, 0, 7]).to(device, dtype), torch.tensor([0, 0, 0, 4]).to(device, dtype)
 """
-    forms = (
+    forms: tuple[str, ...] = (
         "a // b",
         "a % b",
         "a.fmod(b)",

@@ -112,4 +112,4 @@ def pools_of_two_streams(target: Target) -> int:
     torch.empty(4 * _MIB, device=target.device)
     with target.module.stream(target.module.Stream()):
         torch.empty(4 * _MIB, device=target.device)
-    return target.module.max_memory_reserved()
+    return int(target.module.max_memory_reserved())

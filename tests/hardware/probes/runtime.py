@@ -23,7 +23,7 @@ def _in_child(target: Target, line: str) -> outcomes.Outcome:
     child = context.Process(target=answer, args=(theirs,))
     child.start()
     theirs.close()
-    outcome = ours.recv()
+    outcome: outcomes.Outcome = ours.recv()
     child.join()
     return outcome
 

@@ -27,7 +27,7 @@ _SAMPLES = 6
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    function: Callable[..., Any]
+    function: Any  # a public function, or an aten op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -135,5 +135,5 @@ def _forms(op: OpInfo, call: Call) -> Iterator[Callable[[], object]]:
     yield lambda: (backward_of(differentiable) or tuple)()
     if op.supports_out:
         yield lambda: plain.function(*plain.args, **plain.kwargs, out=plain())
-    if op.inplace_variant:
+    if op.inplace_variant is not None:
         yield Call(op.inplace_variant, plain.args, plain.kwargs)

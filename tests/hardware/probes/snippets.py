@@ -14,7 +14,7 @@ from tests.hardware.targets import Target
 
 def scope(target: Target, set_up: str) -> dict[str, Any]:
     """The names that a line may use: those here, and those that `set_up` makes."""
-    names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "aten": torch.ops.aten}
+    names: dict[str, Any] = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "aten": torch.ops.aten}
     names |= {"device": target.device, "module": target.module, "stall": target.stall}
     torch.manual_seed(0)
     exec(set_up, names)
