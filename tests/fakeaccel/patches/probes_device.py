@@ -225,3 +225,8 @@ def debugger_steps():
     )
     debugger.runcall(lambda: ones + ones)
     assert "fallback.py" not in screen.getvalue()
+
+
+def sparse_parameters():
+    edges = torch.nn.Parameter(torch.eye(2).to_sparse())
+    assert torch.nn.ParameterList([edges]).to("hpu")[0] is edges
