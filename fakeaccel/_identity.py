@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 class Identity:
     """`install` fills it in. Until then it has no attributes, so no module can read one as it is imported."""
 
-    __slots__ = ("backend", "device_type", "dispatch_key", "dlpack_type", "name")
+    __slots__ = ("backend", "device_type", "dispatch_key", "dlpack_type", "first_device", "name")
 
     name: str  # of the device type, such as "hpu"
     backend: str  # of the collectives, such as "hccl"
+    first_device: torch.device  # the one on which torch can make tensors
     dispatch_key: str
     device_type: torch._C._autograd.DeviceType  # as C++ knows it
     dlpack_type: torch.utils.dlpack.DLDeviceType

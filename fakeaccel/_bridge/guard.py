@@ -20,9 +20,7 @@ import torch
 from fakeaccel._identity import identity
 
 _DeviceType = torch._C._autograd.DeviceType
-# The addresses of an error's class, value and traceback, each of which holds a reference.
-_Fetched = tuple[int | None, ...]
-_NO_ERROR = None, None, None
+_Error = ctypes.c_void_p * 3  # its class, value and traceback, each of which holds a reference
 
 
 def _c_function(name: str) -> Callable[..., None]:
@@ -48,20 +46,19 @@ class Guard(torch._C._acc.DeviceGuard):
 
     def __init__(self, device_type: _DeviceType) -> None:
         super().__init__()
-        self._errors: dict[_Fetched, int] = {}  # the thread of each
+        self._errors: dict[tuple[None, bytes, int], _DeviceType] = {}  # each `_Error`, with its thread
         self._users: list[None] = []
         self._answers = itertools.repeat(device_type, sys.maxsize)
         # Of the callables that return a given object, this one never checks the depth of recursion.
         self.type_ = self._plain = weakref.ref(device_type)
 
-        error = (ctypes.c_void_p * 3)()
+        error = _Error()
         fields = [ctypes.byref(error, field * ctypes.sizeof(ctypes.c_void_p)) for field in range(3)]
         fetches = itertools.starmap(_fetch_error, itertools.repeat(tuple(fields)))
-        notes = map(
-            self._errors.setdefault, map(tuple, itertools.repeat(error)), iter(threading.get_ident, None)
+        errors = zip(
+            fetches, map(bytes, itertools.repeat(error)), iter(threading.get_ident, None), strict=False
         )
-        steps = zip(fetches, notes, self._answers, strict=False)
-        self._watchful = functools.partial(next, map(operator.itemgetter(-1), steps))
+        self._watchful = functools.partial(next, map(self._errors.setdefault, errors, self._answers))
 
     def __enter__(self) -> None:
         self._users.append(None)
@@ -78,11 +75,11 @@ class Guard(torch._C._acc.DeviceGuard):
     def take_error(self) -> BaseException | None:
         """The error that it last took from this thread, if any."""
         taken = None
-        for fetched, thread in list(self._errors.items()):
-            if fetched != _NO_ERROR and thread == threading.get_ident():
-                del self._errors[fetched]
+        for key in list(self._errors):
+            _, error, thread = key
+            if thread == threading.get_ident() and self._errors.pop(key, None) is not None and any(error):
                 try:
-                    _restore_error(*map(ctypes.c_void_p, fetched))  # ctypes raises it on the way back
+                    _restore_error(*map(ctypes.c_void_p, _Error.from_buffer_copy(error)))  # ctypes raises it
                 except BaseException as error:
                     taken = error
         return taken

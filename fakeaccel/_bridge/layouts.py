@@ -12,7 +12,7 @@ import gc
 import platform
 import struct
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,39 @@ def retag_capsule(capsule: object, index: int) -> None:
     if tuple(getattr(tensor, field[0]) for field in _DLTensor._fields_[1:]) != _FLAT_BYTES_ON_CPU:
         raise _unknown(*refusal)
     tensor.device_type, tensor.device_index = identity.dlpack_type, index
+
+
+_TENSOR_BYTES, _STORAGE_BYTES = 176, 64  # no more than a TensorImpl and a StorageImpl have
+_bytes_from_1 = ctypes.cast(1, ctypes.POINTER(ctypes.c_int8))  # ctypes indexes no null pointer
+
+Relabel = Callable[[torch.Tensor, torch.UntypedStorage, int], None]
+
+
+def index_setter(samples: Sequence[torch.Tensor]) -> Relabel:
+    """A function that changes the device's index in the C++ objects of a tensor and its storage.
+
+    `samples` are tensors on several indices, which show where the fields are: just after the device's type.
+    """
+    in_tensor = _device_offset(samples, _TENSOR_BYTES, "TensorImpl")
+    in_storage = _device_offset([each.untyped_storage() for each in samples], _STORAGE_BYTES, "StorageImpl")
+
+    def set_index(tensor: torch.Tensor, storage: torch.UntypedStorage, index: int) -> None:
+        _bytes_from_1[tensor._cdata + in_tensor] = _bytes_from_1[storage._cdata + in_storage] = index
+
+    return set_index
+
+
+def _device_offset(samples: Sequence[torch.Tensor | torch.UntypedStorage], size: int, name: str) -> int:
+    offsets = set(range(size))
+    for each in samples:
+        data, device = (
+            ctypes.string_at(each._cdata, size),
+            bytes([identity.device_type.value, each.device.index]),
+        )
+        offsets = {offset for offset in offsets if data.startswith(device, offset)}
+    if len(offsets) != 1:
+        raise _unknown(f"torch's {name}", "no tensor can be made on a device other than 0")
+    return offsets.pop()
 
 
 _TWISTER_KEY = struct.Struct("=624I")

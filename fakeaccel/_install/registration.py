@@ -80,6 +80,7 @@ def early_engine(module: Any, change: Changes) -> None:
 def device_backend(module: Any, change: Changes) -> None:
     name = identity.name
     module._setup_privateuseone_for_python_backend(name, _module.build(name, change), hooks, device_guard())
+    identity.first_device = torch.device(name, 0)  # only now does torch know the name
     hide_from_dynamo(lifetime.release)
     change.claim(module, "_privateuse1_backend_name")
     change.claim(torch, name)

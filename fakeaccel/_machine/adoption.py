@@ -8,11 +8,21 @@ import torch
 from torch.autograd import profiler
 
 from fakeaccel._bridge.profiling import unrecorded
+from fakeaccel._identity import identity
 from fakeaccel._machine.activity import Activity, Kind, Request
 from fakeaccel._machine.lifetime import admit
 from fakeaccel._machine.memory import Allocation, Array
 from fakeaccel._machine.state import channels, machine
-from fakeaccel._machine.tensors import Geometry, alias, bytes_of, copy_bits, geometry_of, storage_at, view_of
+from fakeaccel._machine.tensors import (
+    Geometry,
+    alias,
+    bytes_of,
+    copy_bits,
+    geometry_of,
+    relabeller,
+    storage_at,
+    view_of,
+)
 
 _NUMPY_DTYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool}
 _resizable = torch._C.StorageBase.resizable  # type: ignore[attr-defined]
@@ -59,13 +69,14 @@ def _wrap(
     request = None
     if (_allocs.before or _allocs.after) and birth.kind is not Kind.ALLOC:
         request = _allocs.begin("alloc", birth.stream, detail=Request(nbytes, dtype))
-    storage = storage_at(address, allocator.device, nbytes)
-    # torch makes tensors only contiguous and on device 0, but that way is by far the quickest.
-    if not (offset or allocator.index) and (tensor := _create_tensor(shape, dtype)).stride() == strides:
-        storage, pointer = tensor.untyped_storage(), storage
-        storage._swap_data_ptr_(pointer)  # type: ignore[attr-defined]
+    # torch makes tensors only contiguous, and on device 0, but that way is by far the quickest.
+    if not offset and (tensor := _create_tensor(shape, dtype)).stride() == strides:
+        storage = tensor.untyped_storage()
+        storage._swap_data_ptr_(storage_at(address, identity.first_device, nbytes))  # type: ignore[attr-defined]
+        if allocator.index:
+            relabeller()(tensor, storage, allocator.index)
     else:
-        tensor = view_of(storage, geometry)
+        tensor = view_of(storage := storage_at(address, allocator.device, nbytes), geometry)
     admit(storage, array, host, geometry, nbytes, birth)
     if request:
         _allocs.end(request)

@@ -82,14 +82,23 @@ class Allocator:
         self.allocated = self.peak = self.count = self.peak_count = 0
         self.large = Tally()
         self.small_peak = self.small_peak_count = 0  # the other figures of small blocks follow from those
+        self.update_peaks()
         self.reset_totals()
         self.pool.allocators.add(self)
 
-    def reset_peak(self) -> None:
-        self.peak, self.peak_count = self.allocated, self.count
+    def update_peaks(self) -> None:
         large = self.large
-        large.peak, large.peak_count = large.nbytes, large.count
-        self.small_peak, self.small_peak_count = self.allocated - large.nbytes, self.count - large.count
+        self.peak, self.peak_count = max(self.peak, self.allocated), max(self.peak_count, self.count)
+        self.small_peak = max(self.small_peak, self.allocated - large.nbytes)
+        self.small_peak_count = max(self.small_peak_count, self.count - large.count)
+        # Up to these, a small block sets no record, and need not call this.
+        self.next_peak = min(self.peak, self.small_peak + large.nbytes)
+        self.next_peak_count = min(self.peak_count, self.small_peak_count + large.count)
+
+    def reset_peak(self) -> None:
+        self.peak = self.peak_count = self.small_peak = self.small_peak_count = 0
+        self.large.peak, self.large.peak_count = self.large.nbytes, self.large.count
+        self.update_peaks()
 
     def reset_totals(self) -> None:
         large = self.large

@@ -38,18 +38,11 @@ def admit(
         allocator.pool.used += nbytes
         allocator.allocated += nbytes
         allocator.count += 1
-        if allocator.count > allocator.peak_count:
-            allocator.peak_count = allocator.count
-        if allocator.allocated > allocator.peak:
-            allocator.peak = allocator.allocated
-        large = allocator.large
         if nbytes > SMALL:
-            large.add(nbytes)
-            return
-        if allocator.allocated - large.nbytes > allocator.small_peak:
-            allocator.small_peak = allocator.allocated - large.nbytes
-        if allocator.count - large.count > allocator.small_peak_count:
-            allocator.small_peak_count = allocator.count - large.count
+            allocator.large.add(nbytes)
+            allocator.update_peaks()
+        elif allocator.allocated > allocator.next_peak or allocator.count > allocator.next_peak_count:
+            allocator.update_peaks()
 
 
 def transfer(allocation: Allocation, storage: torch.UntypedStorage) -> None:
@@ -74,6 +67,7 @@ def release(allocation: Allocation) -> None:
         allocator.freed_count += 1
         if nbytes > SMALL:
             allocator.large.remove(nbytes)
+            allocator.update_peaks()
     if allocation.on_free:
         allocation.on_free(allocation)
     if channels.free.before or channels.free.after:

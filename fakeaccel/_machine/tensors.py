@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fakeaccel._bridge.layouts import retag_capsule
+from fakeaccel._bridge.layouts import Relabel, index_setter, retag_capsule
 from fakeaccel._bridge.recursion import require_stack
 
 # How a tensor lies over its storage: dtype, shape, strides and offset.
@@ -89,6 +89,12 @@ def place(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometr
     """Lay `tensor` over `storage`, which must be large enough."""
     require_stack()
     _set(tensor, storage, geometry[3], geometry[1], geometry[2])
+
+
+@functools.cache
+def relabeller() -> Relabel:
+    """A function that moves a new device tensor, with a storage that only it has, to another index."""
+    return index_setter([_template(index, torch.uint8, False) for index in (1, 2, 101)])
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.adoption import adopt, adopt_fresh
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.regions import find_region, region_of, with_bits_of
-from fakeaccel._machine.state import channels, index_of, local, machine
+from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.tensors import CPU, PLAIN_TYPES
 from fakeaccel._ops import (
     fetching,
@@ -31,9 +31,10 @@ from fakeaccel._ops import (
 from fakeaccel._ops.placement import Place
 from fakeaccel._ops.plan import Plan, Slot
 from fakeaccel._ops.resizable_outputs import ResizableOutput
+from fakeaccel._ops.result_sizes import HARMLESS_BYTES
 from fakeaccel._ops.writes import demote_unwritten
 
-_kernels, _memory = channels.kernel, machine.memory
+_kernels = channels.kernel
 _autocast_is_on = torch._C._is_any_autocast_enabled
 
 
@@ -123,7 +124,9 @@ class Kernel:
             host_kwargs["device"], index = CPU, index_of(device)
         stream = local.streams[index]  # type: ignore[index]
 
-        if plan.allocates and (plan.takes_sizes or bound > _memory.capacity - stream.allocator.pool.used):
+        if plan.allocates and (
+            plan.takes_sizes or (bound > HARMLESS_BYTES and bound > stream.allocator.room())
+        ):
             result_sizes.check_room(plan.op, hosts, host_kwargs, reads, stream.allocator)
         activity = _kernels.activity(plan.name, stream, plan.op)
         if plan.selector:

@@ -60,3 +60,15 @@ def test_a_type_whose_proxy_holds_no_plain_dict(monkeypatch):
     with pytest.raises(fakeaccel.UnsupportedError, match=f"the type Example {REFUSAL}"):
         layouts.set_type_attributes(Example, {"extra": 1})
     assert not hasattr(Example, "extra")
+
+
+def test_tensors_without_a_field_for_their_index():
+    memory = np.zeros(64, np.uint64)
+    samples = [types.SimpleNamespace(_cdata=memory.ctypes.data, device=torch.device("hpu", 1))]
+    with pytest.raises(fakeaccel.UnsupportedError, match=f"TensorImpl {REFUSAL}"):
+        layouts.index_setter(samples)
+
+
+def test_a_result_and_its_storage_are_on_the_operands_device():
+    result = torch.ones(2, 3, device="hpu:5") + 1
+    assert result.device == result.untyped_storage().device == result[0].device == torch.device("hpu", 5)
