@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import weakref
 from typing import Any
+
+import torch
 
 from fakeaccel._collectives.futures import CompressingReducers
 from fakeaccel._machine.state import local
 from fakeaccel._ops.pinned import pinned_allocation
 from fakeaccel._registry import Changes, patch
+
+_SMALL_GROUP = 8  # up to this size, DDP makes exactly the calls that it makes on hardware
 
 
 class _PinnedBackward:
@@ -52,3 +57,31 @@ def ddp_builtin_hooks(module: Any, change: Changes) -> None:
             local.context.parts[CompressingReducers].add(reducer)
 
     change.replace(module, "_register_builtin_comm_hook", register)
+
+
+@patch(
+    "torch.distributed",
+    "To compare their models, each of n ranks makes and reads n tensors, which costs a job n squared.",
+)
+def ddp_model_comparison(module: Any, change: Changes) -> None:
+    """Large groups compare a digest first. Wherever the models differ, torch's own check says how."""
+    if not module.is_available():
+        return
+    from fakeaccel._collectives.group import Group
+
+    original = module._verify_params_across_processes
+
+    def verify(process_group: Any, params: list[torch.Tensor], logger: object) -> None:
+        is_large = isinstance(process_group, Group) and process_group.size() > _SMALL_GROUP
+        if not (is_large and params and _all_alike(process_group, params)):
+            original(process_group, params, logger)
+
+    change.replace(module, "_verify_params_across_processes", verify)
+
+
+def _all_alike(group: Any, params: list[torch.Tensor]) -> bool:
+    layouts = repr([(each.shape, each.stride()) for each in params])
+    digest = int.from_bytes(hashlib.sha256(layouts.encode()).digest()[:8], "little", signed=True)
+    own = torch.tensor([digest], device=params[0].device)
+    group._allgather_base(digests := own.new_empty(group.size()), own).wait()
+    return bool((digests.cpu() == digest).all())

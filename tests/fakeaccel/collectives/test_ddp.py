@@ -323,3 +323,28 @@ def test_statistics_of_half_precision_inputs_are_single():
     torch.testing.assert_close(
         output.cpu(), nn.functional.batch_norm(inputs, None, None, training=True).half()
     )
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "complaint"),
+    [
+        (lambda: nn.Linear(2, 2, bias=False), "DDP expects same model across all ranks"),
+        (lambda: nn.Linear(3, 2), r"params\[0\] in this process with sizes \[2, 3\]"),
+    ],
+    ids=["count", "shape"],
+)
+def test_a_large_group_hears_from_torch_how_its_models_differ(odd_one, complaint):
+    def body(rank):
+        nn.parallel.DistributedDataParallel((odd_one() if rank == 9 else nn.Linear(2, 2)).to("hpu"))
+
+    with pytest.raises(RuntimeError, match=complaint):
+        on_ranks(body, 10)
+
+
+def test_a_large_group_averages_its_gradients():
+    def body(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to("hpu"))
+        model(torch.full((1,), float(rank), device="hpu")).backward()
+        return model.module.weight.grad.item()
+
+    assert on_ranks(body, 16) == [7.5] * 16

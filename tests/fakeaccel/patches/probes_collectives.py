@@ -151,3 +151,12 @@ def compiled_code_of_ended_ranks():
     compiled = torch.compile(add_one, backend="eager")
     fakeaccel.spawn(lambda rank: compiled(torch.zeros(())))
     assert not torch._C._dynamo.eval_frame._debug_get_cache_entry_list(add_one.__code__)
+
+
+def ddp_model_comparison():
+    def main(rank):
+        dist.init_process_group("hccl")
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to("hpu"))
+        return torch.hpu.memory_stats()["allocation.all.allocated"]
+
+    assert fakeaccel.spawn(main, nprocs=9)[0] == fakeaccel.spawn(main, nprocs=12)[0]
