@@ -54,7 +54,7 @@ def future_marks(module: Any, change: Changes, storage: torch.UntypedStorage, ma
 
 def follow(value: object) -> Mark:
     """Make the current streams wait for the tensors in a future's value. Returns where they then are."""
-    after: Mark = {}
+    after = Mark()
     for tensor in _device_tensors(value):
         if mark := getattr(tensor.untyped_storage(), "ready_after", None):
             current = local.streams[tensor.device.index]

@@ -50,7 +50,7 @@ class PendingCollective:
         self.seconds = seconds  # the group's timeout
         self.activity = activity
         self.regions = regions
-        self.mark: Mark = {}  # what a stream must wait for, if the call is not on the caller's stream
+        self.mark = Mark()  # what a stream must wait for, if the call is not on the caller's stream
         self.communicator = communicator
         self.spans: Sequence[range] = ()  # of its outputs
         self.pending_in_process: dict[PendingCollective, None] = {}

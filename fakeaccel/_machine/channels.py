@@ -20,6 +20,7 @@ _Detail = TypeVar("_Detail")
 Observer = Callable[[Activity[_Detail], Sequence[Region], Sequence[Region]], None]
 
 _wiring = threading.RLock()  # threads attach and detach observers at once
+_finishing = threading.RLock()  # a sync must not return while another thread still acts on the same work
 
 
 class Channel(Generic[_Detail]):
@@ -65,6 +66,8 @@ class Channel(Generic[_Detail]):
         activity.name = name
         activity.stream = stream
         activity.tick = stream.tick = stream.tick + 1
+        if stream.idle:
+            stream.wake()
         activity.site = user_site(None, 3)
         activity.detail = detail
         activity.selection = None
@@ -104,8 +107,8 @@ class Channels:
         self.record: Channel[None] = Channel(Kind.RECORD)  # with the stream and tensor of `record_stream`
         self.collective: Channel[CollectiveCall] = Channel(Kind.COLLECTIVE)
         self.work = self.kernel, self.copy, self.collective  # those that touch values
-        # Called whenever the host learns that some work is complete. They must not raise.
-        self.on_finish: list[Callable[[], None]] = []
+        # Called with the streams on which the host has seen some work complete. They must not raise.
+        self.on_finish: list[Callable[[list[Timeline]], None]] = []
 
     def synchronize(
         self, name: str, stream: Timeline, mark: Mark | None = None, *, polling: bool = False
@@ -122,10 +125,10 @@ class Channels:
 
     def finish(self, mark: Mark) -> None:
         """Note that the host has seen the work up to `mark` complete."""
-        for stream, tick in mark.items():
-            stream.finished = max(stream.finished, tick)
-        for listener in self.on_finish:
-            listener()
+        with _finishing:
+            streams = mark.finish()
+            for listener in self.on_finish:
+                listener(streams)
 
     def record_stream(self, stream: Timeline, regions: Sequence[Region]) -> None:
         """Keep the memory of `regions` from reuse until `stream` is done with it."""

@@ -19,7 +19,8 @@ from fakeaccel._machine.allocator import Allocator, Memory
 from fakeaccel._machine.channels import Channels
 from fakeaccel._machine.generators import DEFAULT_SEED, DeviceGenerator, Generators
 from fakeaccel._machine.parts import Parts, Process
-from fakeaccel._machine.streams import Mark, StreamHistory, Timeline, joined
+from fakeaccel._machine.stream_history import GraphMakers, StreamHistory
+from fakeaccel._machine.streams import Mark, Timeline, pending_work
 from fakeaccel._profiles.profile import GENERIC, Profile
 from fakeaccel._settings import Settings
 
@@ -83,8 +84,7 @@ class Context(Process):
         self.default_streams: dict[int, Timeline] = {}
         self.streams: weakref.WeakValueDictionary[tuple[int, int], Timeline] = weakref.WeakValueDictionary()
         self.stream_ids = itertools.count(1)
-        # The last thread to have made autograd nodes on each stream.
-        self.graph_makers: weakref.WeakKeyDictionary[Timeline, threading.Thread] = weakref.WeakKeyDictionary()
+        self.graph_makers = GraphMakers()
         # Each of these is entered around every backward pass of this context.
         self.backward_scopes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = []
 
@@ -125,11 +125,11 @@ class Context(Process):
 
     def mark(self, index: int | None = None) -> Mark:
         """All the work so far on one device, or on every device."""
-        return joined(each.mark() for each in list(self.streams.values()) if index in (None, each.index))
+        return pending_work(self, index)
 
     def reset(self) -> None:
         channels.finish(self.mark())
-        self.graph_makers.clear()
+        self.graph_makers = GraphMakers()
         for generator in self.generators:
             generator.manual_seed(DEFAULT_SEED)
         for stream in self.default_streams.values():
@@ -185,10 +185,8 @@ class Local(threading.local):
 
     def set_stream(self, stream: Timeline) -> None:
         """Make `stream` the current one of its device."""
-        for each in self.history.since_last_change():
-            self.context.graph_makers[each] = threading.current_thread()
         self.streams[stream.index] = stream
-        self.history.note(self.streams)
+        self.context.graph_makers.note(self.history, self.streams)
 
 
 def index_of(device: torch.device | str | int | None) -> int:

@@ -2,87 +2,190 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterable
-
-import torch
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
 
 from fakeaccel._machine.allocator import Allocator
+from fakeaccel._machine.parts import Process
 
-# A point in the work of some streams: everything up to these ticks. An event records one.
-Mark = dict["Timeline", int]
+_FANOUT = 16
+_REMEMBERED_JOINS = 4
+
+_lock = threading.RLock()  # threads share streams
+
+
+class Mark:
+    """A vector clock: all the work of some streams, up to a tick of each. An event records one.
+
+    It is a trie by the streams' ids, and shares nodes with the marks that it was made from. So it costs
+    what is new in it, however many streams there have been. It may leave out work that is finished.
+    """
+
+    __slots__ = ("__weakref__", "_children", "_joins", "_ticks")
+
+    def __init__(
+        self, ticks: dict[Timeline, int] | None = None, children: dict[int, Mark] | None = None
+    ) -> None:
+        # Other threads read these without a lock, so they are replaced and never changed.
+        self._ticks = ticks or {}
+        self._children = children or {}
+        self._joins: tuple[tuple[weakref.ref[Mark], weakref.ref[Mark]], ...] = ()  # operand and result
+
+    def __bool__(self) -> bool:
+        return bool(self._ticks or self._children)
+
+    def get(self, stream: Timeline, default: int = 0) -> int:
+        node = self
+        for digit in stream.path:
+            children = node._children
+            if digit not in children:
+                return default
+            node = children[digit]
+        return node._ticks.get(stream, default)
+
+    def items(self) -> Iterator[tuple[Timeline, int]]:
+        yield from self._ticks.items()
+        for child in self._children.values():
+            yield from child.items()
+
+    def __or__(self, other: Mark) -> Mark:
+        """The work that is complete once both are."""
+        if other is self or not other:
+            return self
+        if not self:
+            return other
+        ticks, children = {**self._ticks}, {**self._children}
+        for stream, tick in other._ticks.items():
+            if stream not in ticks or tick > ticks[stream]:
+                ticks[stream] = tick
+        for digit, child in other._children.items():
+            if digit not in children:
+                children[digit] = child
+            elif children[digit] is not child:
+                children[digit] = children[digit]._join(child)
+        for operand in (other, self):
+            if ticks == operand._ticks and children == operand._children:
+                return operand
+        return Mark(ticks, children)
+
+    def _join(self, other: Mark) -> Mark:
+        """`|` with a memory, as streams that wait for each other meet the same old nodes at every step."""
+        for operand, result in self._joins:
+            if operand() is other and (known := result()) is not None:
+                return known
+        total = self | other
+        self._joins = ((weakref.ref(other), weakref.ref(total)), *self._joins[: _REMEMBERED_JOINS - 1])
+        return total
+
+    def pruned(self) -> Mark:
+        """This mark without the finished work in its root. `finish` empties the other nodes."""
+        ticks = {stream: tick for stream, tick in self._ticks.items() if tick > stream.finished}
+        return Mark(ticks, self._children)
+
+    def finish(self) -> list[Timeline]:
+        """Note that the host has seen this work complete, and return its streams."""
+        for stream, tick in self._ticks.items():
+            if tick > stream.finished:
+                stream.finished = tick
+        streams = [*self._ticks]
+        for child in self._children.values():
+            if child._ticks or child._children:
+                streams += child.finish()
+                child._ticks, child._children = {}, {}  # for every mark that shares it
+        return streams
+
+
+def joined(marks: Iterable[Mark]) -> Mark:
+    """The work that is complete once all of `marks` are."""
+    return functools.reduce(operator.or_, marks, Mark())
 
 
 class Timeline:
-    """One stream of one device in one process. Each activity on it takes the next tick."""
+    """One stream of one device in one process. Each activity or wait on it takes the next tick."""
 
-    __slots__ = ("__weakref__", "allocator", "finished", "id", "index", "label", "priority", "seen", "tick")
+    __slots__ = (
+        "__weakref__",
+        "allocator",
+        "finished",
+        "id",
+        "idle",
+        "index",
+        "label",
+        "path",
+        "priority",
+        "seen",
+        "tick",
+    )
 
     def __init__(self, allocator: Allocator, id: int, priority: int = 0, label: str = "") -> None:
         self.allocator = allocator
         self.index = allocator.index
         self.id = id
+        self.path = _digits(id // _FANOUT)  # to its node in a mark
         self.priority = priority
         self.label = label or f"stream {id}"
         self.tick = 0
         self.finished = 0  # the last tick that the host has seen complete
-        self.seen: Mark = {}  # the work of other streams that this one has waited for
+        self.seen = Mark()  # the work of other streams that this one has waited for
+        self.idle = True  # whoever takes a tick of an idle stream must `wake` it
 
     def __repr__(self) -> str:
         return f"{self.label} of {self.allocator.device}"
 
     def mark(self) -> Mark:
         """All the work that is complete once this stream's work so far is."""
-        self.seen = {stream: tick for stream, tick in self.seen.items() if tick > stream.finished}
-        return {**self.seen, self: self.tick}
+        own = Mark({self: self.tick})
+        for digit in reversed(self.path):
+            own = Mark(None, {digit: own})
+        return self.seen | own
 
     def wait(self, mark: Mark) -> None:
         """Order this stream's future work after `mark`."""
-        seen = self.seen
-        self.seen = seen | {
-            stream: tick for stream, tick in mark.items() if stream is not self and tick > seen.get(stream, 0)
-        }
+        with _lock:
+            self.seen = (self.seen | mark).pruned()
+            self.tick += 1
+            if self.idle:
+                self.wake()
 
     def follows(self, stream: Timeline, tick: int) -> bool:
         """Whether work queued here now starts only after `tick` of `stream` is complete."""
-        return stream is self or tick <= stream.finished or tick <= self.seen.get(stream, 0)
+        # `finished` is read last, as another thread's sync moves ticks there from `seen`.
+        return stream is self or tick <= self.seen.get(stream) or tick <= stream.finished
+
+    def wake(self) -> None:
+        """Have `pending_work` look at this stream."""
+        busy = self.allocator.process.parts[_BusyStreams]
+        with _lock:
+            busy[weakref.ref(self, busy.discard)] = None
+            self.idle = False
 
 
-def joined(marks: Iterable[Mark]) -> Mark:
-    """The work that is complete once all of `marks` are."""
-    total: Mark = {}
-    for mark in marks:
-        for stream, tick in mark.items():
-            total[stream] = max(tick, total.get(stream, 0))
-    return total
+class _BusyStreams(dict[weakref.ref[Timeline], None]):
+    """The streams of one process that are not idle."""
+
+    def discard(self, reference: weakref.ref[Timeline]) -> None:
+        self.pop(reference, None)
 
 
-class StreamHistory:
-    """Which streams were current when each of one thread's autograd nodes was made."""
+def pending_work(process: Process, index: int | None = None) -> Mark:
+    """All the unfinished work of a process on one device, or on every device."""
+    busy, marks = process.parts[_BusyStreams], []
+    with _lock:
+        for reference in busy.copy():
+            if (stream := reference()) is None or index not in (None, stream.index):
+                continue
+            stream.idle = True  # first, as another thread may be taking a tick without the lock
+            if stream.tick > stream.finished:
+                stream.idle = False
+                marks.append(stream.mark())
+            else:
+                stream.seen = Mark()
+                busy.discard(reference)
+    return joined(marks)
 
-    _LIMIT = 4096  # changes of stream that are remembered
 
-    def __init__(self) -> None:
-        self.starts: list[int] = []  # the sequence number of the first node after each change
-        self.streams: list[dict[int, Timeline]] = []
-
-    def since_last_change(self) -> list[Timeline]:
-        """The streams, other than default ones, on which nodes have been made since the last `note`."""
-        if self.starts and self.starts[-1] != torch.autograd._get_sequence_nr():  # type: ignore[attr-defined]
-            return list(self.streams[-1].values())
-        return []
-
-    def note(self, streams: dict[int, Timeline]) -> None:
-        start = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-        if self.starts and self.starts[-1] == start:
-            del self.starts[-1], self.streams[-1]
-        side = {index: stream for index, stream in streams.items() if stream.id}
-        if side != (self.streams[-1] if self.streams else {}):
-            self.starts.append(start)
-            self.streams.append(side)
-            del self.starts[: -self._LIMIT], self.streams[: -self._LIMIT]
-
-    def at(self, sequence_nr: int) -> dict[int, Timeline]:
-        """The current streams, other than default ones, for the node with this number."""
-        position = bisect.bisect_right(self.starts, sequence_nr)
-        return self.streams[position - 1] if position else {}
+def _digits(number: int) -> tuple[int, ...]:
+    return (*_digits(number // _FANOUT), number % _FANOUT) if number else ()

@@ -99,7 +99,7 @@ class Event(torch._C.Event):
     ) -> None:
         self._enable_timing = enable_timing
         self._timeline: Timeline | None = None
-        self._mark: Mark = {}
+        self._mark = Mark()
         self._time = 0.0
 
     @property

@@ -12,6 +12,7 @@ import torch
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels, local
+from fakeaccel._machine.stream_history import StreamHistory, next_sequence_nr
 from fakeaccel._machine.streams import Timeline
 
 _ACCUMULATOR = 2**64 - 1  # the sequence number of every node that accumulates into a leaf
@@ -24,10 +25,11 @@ class _Follower(dict[int, Timeline]):
     two branches of one graph goes unseen, but no correct program is blamed.
     """
 
-    def __init__(self, caller: dict[int, Timeline]) -> None:
-        self.caller = {index: caller[index] for index in local.context.default_streams}
+    def __init__(self, caller: dict[int, Timeline], history: StreamHistory) -> None:
+        self.history = history  # of the thread that ran the forward pass
+        self.caller = {index: caller[index] for index in list(local.context.default_streams)}
         super().__init__(self.caller)
-        self.start = {stream: stream.tick for stream in list(local.context.streams.values())}
+        self.start = {stream: stream.tick for stream in self.caller.values()}  # as the pass first met each
         self.thread = threading.get_ident()
         self.outer = self.node = _current_node()
         self.engine = dict(self.caller)  # what the engine has chosen, which a hook may override
@@ -41,9 +43,13 @@ class _Follower(dict[int, Timeline]):
             self.move_to(node)
         return super().__getitem__(index)
 
+    def __setitem__(self, index: int, stream: Timeline) -> None:
+        self.start.setdefault(stream, stream.tick)
+        super().__setitem__(index, stream)
+
     def move_to(self, node: int | None) -> None:
         self.node = node
-        wanted = self.caller if node is None or node == self.outer else local.history.at(node)
+        wanted = self.caller if node is None or node == self.outer else self.history.at(node)
         for index, previous in self.engine.items():
             stream = wanted.get(index) or local.context.default_stream(index)
             if stream is not previous:
@@ -63,7 +69,8 @@ class _Follower(dict[int, Timeline]):
     def is_foreign_gradient(self, region: Region, stream: Timeline) -> bool:
         if region.allocation is None or (home := region.allocation.stream) is stream:
             return False
-        return home is self.caller.get(home.index) or region.allocation.birth.tick > self.start.get(home, 0)
+        born_in_pass = region.allocation.birth.tick > self.start.get(home, home.tick)
+        return born_in_pass or home is self.caller.get(home.index)
 
 
 def _current_node() -> int | None:
@@ -71,14 +78,47 @@ def _current_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def has_side_streams() -> bool:
+    """Whether any thread may have made nodes on a stream other than a default one."""
+    return bool(local.history.starts or local.context.graph_makers.histories)
+
+
+def _forward_history(roots: Sequence[object]) -> StreamHistory:
+    """The history of the thread that made `roots`.
+
+    It is the first, from this thread's on, that has the root's node on the stream where its value was made.
+    """
+    tensors = (each for each in roots if isinstance(each, torch.Tensor))
+    with torch._C.DisableTorchFunction():
+        root: Any = next((each for each in tensors if each.grad_fn is not None), None)
+        if root is None or isinstance(local.streams, _Follower):
+            return local.history
+        number, stream = root.grad_fn._sequence_nr(), _stream_that_made(root)
+    candidates = [local.history] if number < next_sequence_nr() else []
+    # A thread that has never left the default streams has an empty history.
+    candidates += [*local.context.graph_makers.other_histories(local.history), StreamHistory()]
+    if stream is not None:
+        for history in candidates:
+            if history.at(number).get(stream.index) is (stream if stream.id else None):
+                return history
+    return candidates[0]
+
+
+def _stream_that_made(tensor: torch.Tensor) -> Timeline | None:
+    """The stream of the op that gave `tensor` its `grad_fn`, if that op also gave it its memory."""
+    if tensor._version or tensor._is_view() or not torch._C._has_storage(tensor):
+        return None
+    allocation = getattr(tensor.untyped_storage(), "allocation", None)
+    return allocation.stream if allocation else None
+
+
 @contextlib.contextmanager
 def other_threads_streams() -> Iterator[None]:
     """Order a pass as if it ran on every stream on which another thread has made a graph.
 
-    A node does not say which thread made it, so the pass cannot follow those streams one by one.
+    A node does not say which thread made it, and one graph may have nodes of several.
     """
-    here = threading.current_thread()
-    theirs = [stream for stream, thread in list(local.context.graph_makers.items()) if thread is not here]
+    theirs = local.context.graph_makers.other_streams(local.history)
     for stream in theirs:
         local.streams[stream.index].wait(stream.mark())
     try:
@@ -89,12 +129,12 @@ def other_threads_streams() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def forward_streams() -> Iterator[None]:
-    if not local.history.starts:
+def forward_streams(roots: Sequence[object]) -> Iterator[None]:
+    if not has_side_streams():
         yield
         return
     caller = local.streams
-    local.streams = follower = _Follower(caller)
+    local.streams = follower = _Follower(caller, _forward_history(roots))
     try:
         with channels.kernel.observed(before=follower.hand_over):
             yield

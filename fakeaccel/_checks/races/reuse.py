@@ -37,7 +37,7 @@ class _FreedBlocks:
 
 def ignore_pending_work() -> None:
     """Call it with every race: that error cuts the program short of its waits, and frees its tensors."""
-    machine.parts[_FreedBlocks].ignored.update(local.context.mark())
+    machine.parts[_FreedBlocks].ignored.update(local.context.mark().items())
 
 
 def note_free(owner: Timeline, uses: list[Activity[object]]) -> None:

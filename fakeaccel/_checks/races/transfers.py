@@ -21,7 +21,7 @@ from fakeaccel._checks.races.spans import Span, span_of
 from fakeaccel._machine.activity import Activity, CopyMode
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels, machine
-from fakeaccel._machine.streams import Mark
+from fakeaccel._machine.streams import Mark, Timeline
 from fakeaccel._machine.tensors import geometry_of
 
 
@@ -131,7 +131,7 @@ def _before_sync(activity: Activity[Mark], reads: Sequence[Region], writes: Sequ
                         each.check_untouched()
 
 
-def _drop_complete(everything: bool = False) -> None:
+def _drop_complete(streams: Sequence[Timeline] = (), everything: bool = False) -> None:
     if _buffers():
         with _lock:
             for storage, buffer in _live_buffers():
