@@ -14,7 +14,7 @@ from fakeaccel._errors import FakeAccelError, UsageError
 from fakeaccel._registry import Changes, patch
 from fakeaccel._tracebacks import entries_of, family_of, keep, path_of
 
-_COMMAND = os.path.dirname(__file__) + os.sep
+_LAUNCHERS = [os.path.join(os.path.dirname(__file__), name) for name in ("run.py", "programs.py")]
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
 
 
@@ -53,8 +53,7 @@ def programs_tracebacks(module: Any, change: Changes) -> None:
     programs_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-        for each in family_of(error):
-            _drop_our_frames(each)
+        drop_our_frames(error)
         if isinstance(error, UsageError):
             print(_one_message(error), file=sys.stderr)
         else:
@@ -63,10 +62,11 @@ def programs_tracebacks(module: Any, change: Changes) -> None:
     change.replace(module, "excepthook", hook)
 
 
-def _drop_our_frames(error: BaseException) -> None:
-    entries = entries_of(error)
-    launcher = [at for at, entry in enumerate(entries) if path_of(entry).startswith(_COMMAND)]
-    keep(error, filter(_is_the_programs, entries[max(launcher, default=0) :]))
+def drop_our_frames(error: BaseException) -> None:
+    for each in family_of(error):
+        entries = entries_of(each)
+        launcher = [at for at, entry in enumerate(entries) if path_of(entry) in _LAUNCHERS]
+        keep(each, filter(_is_the_programs, entries[max(launcher, default=0) :]))
 
 
 def _is_the_programs(entry: TracebackType) -> bool:

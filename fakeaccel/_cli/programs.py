@@ -42,6 +42,14 @@ class Program:
         if spec.submodule_search_locations is not None and _find(f"{name}.__main__") is None:
             raise CommandError(f"the package {name!r} has no __main__ module to run")
 
+    def become_main(self, args: list[str]) -> None:
+        """Give it `sys.argv`, and an empty `__main__`. The caller is a patch."""
+        sys.argv = ["-m" if self.is_module else self.target, *args]
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        if "__mp_main__" in sys.modules:  # the name under which multiprocessing's children know it
+            sys.modules["__mp_main__"] = main
+
     def run(self) -> None:
         if self.is_module or self.is_archive:
             name = self.target if self.is_module else "__main__"
@@ -68,17 +76,13 @@ class Program:
 
 @patch("sys", "The program must find what `python` would have given it.", when="in `fakeaccel run`")
 def program_surroundings(module: Any, change: Changes, program: Program) -> None:
-    sys.argv = ["-m" if program.is_module else program.target, *program.args]
+    program.become_main(program.args)
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(program.path))
         if program.is_archive:
             sys.path[0] = program.path
     elif program.is_archive:
         sys.path.insert(0, program.path)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    if "__mp_main__" in sys.modules:  # the name under which multiprocessing's children know it
-        sys.modules["__mp_main__"] = main
     change.claim(sys, "argv", "path")
     change.note("sys.modules['__main__'] and sys.modules['__mp_main__']")
 

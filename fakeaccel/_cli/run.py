@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import shlex
 import sys
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
         with installing():
             install_with(**{each.name: getattr(options, each.name) for each in SETTINGS})
         start = program.run if options.nproc is None else _as_ranks(program, options)
-        if program.is_module:
+        if program.is_module and options.nproc is None:  # a rank imports its packages for itself
             program.check_module()
         if trace_path is None:
             start()
@@ -41,16 +42,28 @@ def _note_missing_stand_in() -> None:
 
 
 def _as_ranks(program: Program, options: argparse.Namespace) -> Callable[[], object]:
-    from fakeaccel._ranks.launch import MAX_RANKS, run_script
+    from fakeaccel._cli.nproc.job import run_script
+    from fakeaccel._ranks.launch import MAX_RANKS
 
     if options.nproc > MAX_RANKS:
         raise CommandError(f"--nproc must be from 1 to {MAX_RANKS}, not {options.nproc}")
     return functools.partial(
         run_script,
-        program.target if program.is_module else program.path,  # one rank may change directory for all
-        program.args,
+        program,
         options.nproc,
-        module=program.is_module,
         label=options.label,
         seed=options.seed or 0,
+        real_command=_torchrun_command(options),
     )
+
+
+def _torchrun_command(options: argparse.Namespace) -> str:
+    words = ["fakeaccel", "run"]
+    for setting in SETTINGS:
+        value, spellings = getattr(options, setting.name), list(setting.options("--"))
+        if isinstance(value, bool):
+            words.append(spellings[0] if value else spellings[1])
+        elif value is not None:
+            words.append(f"{spellings[0]}={value}")
+    words += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={options.nproc}"]
+    return shlex.join([*words, *["-m"] * options.module, options.target, *options.args])

@@ -30,6 +30,7 @@ class _Snapshot:
     group: object
     profiler: object
     generators: list[tuple[int, int]]
+    started: bool
     index: int
     streams: dict[int, Timeline]
     fractions: dict[int, float]
@@ -45,6 +46,7 @@ class _Snapshot:
             group=_default_group(),
             profiler=profiling.session_of(None),
             generators=[(each.initial_seed(), each.get_offset()) for each in context.generators],
+            started=context.started,
             index=local.index,
             streams={index: stream for index, stream in local.streams.items() if stream.id},
             fractions={index: each.allocator.fraction for index, each in context.default_streams.items()},
@@ -62,6 +64,7 @@ class _Snapshot:
         if profiling.session_of(None) is not self.profiler:
             profiling.stop_abandoned(None)
         machine.reset()
+        local.context.started = self.started
         for generator, (seed, offset) in zip(local.context.generators, self.generators, strict=True):
             generator.manual_seed(seed).set_offset(offset)
         for stream in self.streams.values():

@@ -1,4 +1,4 @@
-"""Running a function, or a script, as in-process ranks."""
+"""Running a function as in-process ranks."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import os
-import runpy
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +17,7 @@ from fakeaccel._errors import DeadlockError, FakeAccelError, RankKilled, UsageEr
 from fakeaccel._machine.state import channels, local, machine
 from fakeaccel._ranks import diagnosis, watchdog
 from fakeaccel._ranks.hooks import Hooks
-from fakeaccel._ranks.isolation import output, profiling, sleep
+from fakeaccel._ranks.isolation import profiling, sleep
 from fakeaccel._ranks.isolation.process_state import Isolation
 from fakeaccel._ranks.scheduler import Job, Rank, Unwind, here
 from fakeaccel._ranks.waiting import idle
@@ -68,40 +66,16 @@ def spawn(
     if here.task:
         raise UsageError("a rank cannot call spawn: make a subgroup with new_group instead")
     if not isinstance(seed, Iterable):
-        return _run(fn, args, nprocs, _integer("seed", seed))
+        return run_job(fn, args, nprocs, _integer("seed", seed))
     if not (seeds := [_integer("seed", each) for each in seed]):
         raise SettingsError("seed must be an integer, or an iterable of at least one")
-    return {each: _run(fn, args, nprocs, each) for each in seeds}
-
-
-def run_script(
-    target: str, argv: Sequence[str], nprocs: int, *, module: bool, label: bool, seed: int
-) -> None:
-    """Run a torchrun script, or a module, as in-process ranks. `argv` are the arguments after its name."""
-
-    def run_as_main(rank: int) -> None:
-        script_surroundings.apply(target, argv, rank)
-        if module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
-
-    with output.labelled_output.apply() if label else contextlib.nullcontext():
-        spawn(run_as_main, nprocs=nprocs, seed=seed)
+    return {each: run_job(fn, args, nprocs, each) for each in seeds}
 
 
 def _integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     return operator.index(value)
-
-
-@patch("sys", "A script finds its arguments where torchrun puts them.", scope=Scope.JOB, when="with --nproc")
-def script_surroundings(module: Any, change: Changes, target: str, argv: Sequence[str], rank: int) -> None:
-    """It runs in the rank, whose own `sys.argv` and environment end with the job."""
-    change.replace(module, "argv", [target, *argv])
-    os.environ.update(TORCHELASTIC_RUN_ID="none", TORCHELASTIC_RESTART_COUNT="0", ROLE_RANK=str(rank))
-    change.claim(os, "environ")
 
 
 @patch("gc", "Many ranks in one heap make the collector's time grow with their square.", scope=Scope.JOB)
@@ -118,14 +92,21 @@ def _node_of(rank: int) -> int:
     return rank if machine.settings.gaudi else rank // machine.settings.device_count
 
 
-def _run(fn: Callable[..., T], args: Sequence[Any], nprocs: int, seed: int) -> list[T]:
+def run_job(
+    fn: Callable[..., T],
+    args: Sequence[Any],
+    nprocs: int,
+    seed: int,
+    prepared: Callable[[Job], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> list[T]:
+    """`prepared` is entered around the job, inside the patches that every job has."""
     job = Job(seed, diagnosis.verdict, lambda rank: isolation.switch_to(rank))
     for number in range(nprocs):
         job.ranks.append(rank := Rank(job, number, _node_of(number)))
         job.add_task(rank, functools.partial(_live, rank, fn, args), f"rank {number}")
-    with _one_job, registry.during(job):
-        if not sleep.imported_sleep.has_run:
-            sleep.imported_sleep.apply()
+    if not sleep.imported_sleep.has_run:
+        sleep.imported_sleep.apply()
+    with _one_job, registry.during(job), prepared(job):
         isolation = job.parts[Isolation]
         channels.finish(local.context.mark())  # tensors that the ranks are given are ready
         try:
@@ -167,8 +148,7 @@ def _live(rank: Rank, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
-        if rank.helpers():
-            idle(task, lambda seconds: _join_helpers(rank, seconds), None, "a thread")
+        join_threads(rank)
         for hook in hooks:
             hook.rank_returned(rank)
     except RankKilled as death:
@@ -180,11 +160,22 @@ def _live(rank: Rank, fn: Callable[..., Any], args: Sequence[Any]) -> None:
             hook.rank_failed(rank, error)
         raise
     finally:
-        profiling.stop_abandoned(rank)
-        rank.ended = True
-        channels.finish(rank.context.mark())
-        for hook in hooks:
-            hook.rank_ended(rank)
+        end_rank(rank)
+
+
+def join_threads(rank: Rank) -> None:
+    """Wait, on the rank's main thread, for the threads that its process would wait for."""
+    if rank.helpers():
+        idle(rank.tasks[0], lambda seconds: _join_helpers(rank, seconds), None, "a thread")
+
+
+def end_rank(rank: Rank) -> None:
+    """The last thing that its main thread does, however it went."""
+    profiling.stop_abandoned(rank)
+    rank.ended = True
+    channels.finish(rank.context.mark())
+    for hook in rank.job.parts[Hooks]:
+        hook.rank_ended(rank)
 
 
 def _skips() -> tuple[type[BaseException], ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from fakeaccel._ranks.scheduler import current_rank
@@ -38,6 +38,10 @@ class _Labelled:
             self._emit(label, text)
         self._stream.flush()
 
+    def close(self) -> None:
+        """The other ranks still write here."""
+        self.flush()
+
     def end(self) -> None:
         for label, text in self._partial.items():
             if text:
@@ -57,7 +61,7 @@ def _label() -> str:
 
 
 @patch("sys", "Ranks share one terminal, where their lines would mix.", scope=Scope.JOB, when="with --label")
-def labelled_output(module: Any, change: Changes) -> None:
+def labelled_output(module: Any, change: Changes, unbuffered: Callable[[TextIO], TextIO]) -> None:
     for name in ("stdout", "stderr"):
-        change.replace(module, name, stream := _Labelled(getattr(module, name)))
+        change.replace(module, name, stream := _Labelled(unbuffered(getattr(module, name))))
         change.on_undo(stream.end)

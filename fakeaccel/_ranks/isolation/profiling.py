@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from fakeaccel._bridge.sites import describe, user_site
-from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.state import machine
+from fakeaccel._ranks.isolation.real_processes import refusal
 from fakeaccel._ranks.scheduler import Rank, current_rank
 from fakeaccel._registry import Changes, Scope, patch
 
@@ -23,11 +22,8 @@ def claim(session: Any) -> None:
     rank = current_rank()
     for owner in machine.parts[_Sessions].keys() - {rank}:
         who = "the caller of spawn" if owner is None else f"rank {owner.number}"
-        raise UnsupportedError(
-            f"in-process ranks share one torch profiler, and {who} is using it.\n"
-            f"  at {describe(user_site())}\n"
-            "Profile on one rank only, use fakeaccel.trace(), or run real processes with torchrun."
-        )
+        reason = f"in-process ranks share one torch profiler, and {who} is using it"
+        raise refusal(rank, reason, "Profile on one rank only, use fakeaccel.trace()")
     machine.parts[_Sessions][rank] = session
 
 

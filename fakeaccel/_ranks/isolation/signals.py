@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import queue
 import signal
@@ -27,7 +28,7 @@ class _Relay:
     """Stands in for `signal.signal`. A signal reaches the handler of every rank, on the main thread."""
 
     def __init__(self) -> None:
-        self.set_handler = signal.signal
+        self.set_handler, self.get_handler = signal.signal, signal.getsignal
         self.handlers: dict[int, dict[int, Any]] = {}  # by signal, and then by rank
         self.earlier: dict[int, Any] = {}
 
@@ -46,6 +47,11 @@ class _Relay:
         previous, handlers[task.rank.number] = handlers.get(task.rank.number, self.earlier[number]), handler
         return previous
 
+    def getsignal(self, number: int) -> Any:
+        if (task := here.task) is None or number not in self.earlier:
+            return self.get_handler(number)
+        return self.handlers[number].get(task.rank.number, self.earlier[number])
+
     def _install(self, number: int, installed: concurrent.futures.Future[None]) -> None:
         try:
             self.earlier[number], self.handlers[number] = self.set_handler(number, self._deliver), {}
@@ -55,12 +61,13 @@ class _Relay:
             installed.set_result(None)
 
     def _deliver(self, number: int, frame: Any) -> None:
-        for handler in list(self.handlers[number].values()):
-            if callable(handler):
-                handler(number, frame)
-            elif handler == signal.SIG_DFL:
-                self.set_handler(number, handler)
-                signal.raise_signal(number)
+        handlers = list(self.handlers[number].values())
+        with contextlib.ExitStack() as stack:  # one that raises must not keep the signal from the others
+            if signal.SIG_DFL in handlers:
+                stack.callback(signal.raise_signal, number)
+                stack.callback(self.set_handler, number, signal.SIG_DFL)
+            for handler in filter(callable, reversed(handlers)):
+                stack.callback(handler, number, frame)
 
 
 @patch("signal", "Only the main thread may set a handler, and a rank is not that.", scope=Scope.JOB)
@@ -74,3 +81,4 @@ def signals_of_each_rank(module: Any, change: Changes, job: Job) -> None:
             relay.set_handler(number, handler)
 
     change.replace(module, "signal", relay)
+    change.replace(module, "getsignal", relay.getsignal)

@@ -206,6 +206,29 @@ def test_ranks_label_their_output(cli, write):
     assert result.returncode == 0
 
 
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
+def test_labelled_ranks_keep_their_lines_whole_and_their_globals_apart(cli, write, program):
+    source = """
+        import sys, torch.distributed as dist
+
+        class Note:
+            pass
+
+        if __name__ == "__main__":
+            dist.init_process_group("hccl")
+            rank = dist.get_rank()
+            print("before", sys.argv[1:], end=" ")
+            dist.all_gather_object(notes := [None, None], Note())
+            print("after", rank, type(notes[0]) is Note)
+            print("unfinished", end="", flush=True, file=sys.stderr)
+    """
+    write(source, "job.py")
+    result = cli("run", "--nproc", "2", "--label", *program, "-x")
+    out, err = sorted(result.stdout.splitlines()), sorted(result.stderr.splitlines())
+    assert out == [f"[rank{rank}]: before ['-x'] after {rank} True" for rank in range(2)]
+    assert err == [f"[rank{rank}]: unfinished" for rank in range(2)]
+
+
 def test_a_module_runs_as_ranks_under_one_trace(cli, write, tmp_path):
     write(TORCHRUN_SCRIPT, "job.py")
     result = cli("run", "--nproc", "2", "--trace", "out.json", "-m", "job")

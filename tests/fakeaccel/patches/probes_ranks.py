@@ -2,15 +2,12 @@
 
 import asyncio
 import builtins
-import contextlib
 import gc
-import io
 import multiprocessing
 import os
 import random
 import signal
 import sys
-import tempfile
 import threading
 import time
 import types
@@ -20,7 +17,6 @@ import pytest
 import torch
 
 import fakeaccel
-from fakeaccel._ranks.launch import run_script
 from fakeaccel._ranks.pending import LOCK
 from tests.fakeaccel.patches.probing import in_child, on_ranks
 
@@ -183,18 +179,3 @@ def libraries_globals():
     prints = sys.modules["torchmetrics.utilities.prints"] = types.ModuleType("prints")
     prints.rank_zero_only = types.SimpleNamespace(rank=0)
     assert fakeaccel.spawn(lambda rank: prints.rank_zero_only.rank) == [0, 1]
-
-
-def _output_of(source, *, label):
-    with tempfile.NamedTemporaryFile("w") as script, contextlib.redirect_stdout(io.StringIO()) as output:
-        print(source, file=script, flush=True)
-        run_script(script.name, ["--fast"], 2, module=False, label=label, seed=0)
-    return output.getvalue()
-
-
-def script_surroundings():
-    assert _output_of("import sys; print(sys.argv[1:])", label=False) == "['--fast']\n" * 2
-
-
-def labelled_output():
-    assert _output_of("print('here')", label=True) == "[rank0]: here\n[rank1]: here\n"

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 import fakeaccel
-from fakeaccel._ranks.launch import run_script
 from tests.fakeaccel.jobs import on_device, on_ranks
 
 
@@ -170,34 +169,6 @@ def test_hundreds_of_ranks():
         return tensor.item()
 
     assert on_ranks(body, 300) == [sum(range(300))] * 300
-
-
-SCRIPT = """
-import sys, torch.distributed as dist
-
-class Note:
-    pass
-
-if __name__ == "__main__":
-    dist.init_process_group("hccl")
-    rank = dist.get_rank()
-    print("before", sys.argv[1:], end=" ")
-    dist.all_gather_object(notes := [None, None], Note())
-    print("after", rank, type(notes[0]) is Note)
-    print("unfinished", end="", flush=True, file=sys.stderr)
-"""
-
-
-@pytest.mark.parametrize("module", [False, True])
-def test_a_script_runs_as_labelled_ranks_with_globals_of_their_own(tmp_path, monkeypatch, capsys, module):
-    (tmp_path / "job.py").write_text(SCRIPT)
-    monkeypatch.syspath_prepend(tmp_path)
-    before = list(sys.argv), sys.modules["__main__"]
-    run_script("job" if module else str(tmp_path / "job.py"), ["-x"], 2, module=module, label=True, seed=0)
-    out, err = (sorted(text.splitlines()) for text in capsys.readouterr())
-    assert out == [f"[rank{rank}]: before ['-x'] after {rank} True" for rank in range(2)]
-    assert err == [f"[rank{rank}]: unfinished" for rank in range(2)]
-    assert (sys.argv, sys.modules["__main__"]) == before
 
 
 def test_every_rank_may_handle_a_signal():
