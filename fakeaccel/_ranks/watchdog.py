@@ -61,11 +61,15 @@ def _timeout_factor(helpers: Iterable[Task]) -> float:
 class _Watch:
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.progress = job.progress
         self.last_position: object = None
         self.since = self.cpu = 0.0
 
     def look(self) -> None:
         job, running = self.job, self.job.running
+        if self.progress != job.progress:  # finding one thread's frame takes a walk over all of them
+            self.progress, self.last_position = job.progress, None
+            return
         frame = frame_of(running.thread) if running else None
         in_c_call = frame is not None and running is not None and not running.idle_in
         position = job.progress, position_of(frame) if in_c_call else None
