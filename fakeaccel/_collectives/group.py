@@ -20,9 +20,9 @@ from fakeaccel._collectives import buffers, kernels, pending_collectives, rules
 from fakeaccel._collectives.calls import Call, Spec
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.operands import OPS, Operands, spec_of
-from fakeaccel._collectives.pending_collectives import PendingCollective
+from fakeaccel._collectives.pending_collectives import LastWriters, PendingCollective
 from fakeaccel._collectives.shelf import Shelf
-from fakeaccel._collectives.streams import GroupStreams, communicator_of
+from fakeaccel._collectives.streams import Communicator, GroupStreams, communicator_of
 from fakeaccel._collectives.work import Work
 from fakeaccel._errors import UnsupportedError, UsageError
 from fakeaccel._identity import identity
@@ -82,7 +82,7 @@ class Group(kernels.DispatchedGroup):
         self._streams = GroupStreams()
         self._shelf = Shelf()
         self._coalesced: list[Work] | None = None
-        self._has_transfers = False
+        self._writers: dict[Communicator, LastWriters] = collections.defaultdict(LastWriters)
         self._closed = False
         self._stub = _stub(rank, len(matcher.ranks))
         for device_type in backends:
@@ -185,12 +185,8 @@ class Group(kernels.DispatchedGroup):
             call.specs, call.receives = operands.splits
             call.inputs = _cut(call.inputs[0], call.specs) if operands.raw else call.inputs
 
-        posted = PendingCollective(call, self.matcher, communicator, self._seconds, activity, (reads, writes))
-        ahead: list[PendingCollective] = []
-        if not on_host:
-            self._has_transfers |= call.is_transfer
-            if self._has_transfers:  # or else the calls end in order by themselves
-                ahead = pending_collectives.writers_of(self.matcher, communicator)
+        posted = PendingCollective(call, self.matcher, self._seconds, activity, (reads, writes))
+        ahead = [] if on_host else self._writers[communicator].add(posted)
         self._counts[counter] = call.number
         self.matcher.post(call)
         if not blocking:
@@ -240,6 +236,7 @@ class Group(kernels.DispatchedGroup):
     def abort(self) -> None:
         self._closed = True
         pending_collectives.forget(self.matcher)
+        self._writers.clear()
         self._shelf.release_all()
         self.matcher.close()
 

@@ -9,7 +9,6 @@ import torch
 from fakeaccel._collectives import buffers
 from fakeaccel._collectives.calls import Call
 from fakeaccel._collectives.matching import CallMatcher
-from fakeaccel._collectives.streams import Communicator
 from fakeaccel._machine.activity import Activity, CollectiveCall
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels, local
@@ -26,8 +25,8 @@ class PendingCollective:
 
     __slots__ = (
         "activity",
+        "bounds",
         "call",
-        "communicator",
         "mark",
         "matcher",
         "pending_in_process",
@@ -40,7 +39,6 @@ class PendingCollective:
         self,
         call: Call,
         matcher: CallMatcher,
-        communicator: Communicator,
         seconds: float,
         activity: Activity[CollectiveCall] | None,
         regions: tuple[list[Region], list[Region]],
@@ -51,13 +49,14 @@ class PendingCollective:
         self.activity = activity
         self.regions = regions
         self.mark = Mark()  # what a stream must wait for, if the call is not on the caller's stream
-        self.communicator = communicator
         self.spans: Sequence[range] = ()  # of its outputs
+        self.bounds = 0, 0  # the addresses between which they all lie
         self.pending_in_process: dict[PendingCollective, None] = {}
 
     def run_async(self) -> None:
         """Let the caller go on before the call is done."""
         self.spans = [buffers.span(output) for output in self.call.outputs]
+        self.bounds = _bounds(self.spans)
         if self.activity:
             self.mark = self.activity.stream.mark()
             _watch_syncs()
@@ -95,24 +94,41 @@ def wait_for_writers(hosts: Sequence[torch.Tensor]) -> None:
     if not (collectives := local.context.parts[_PendingInProcess]):
         return
     spans = [buffers.span(host) for host in hosts]
+    start, stop = _bounds(spans)
     for collective in list(collectives):
         if collective.call.done:
             if collective.call.error is None:
                 collective.wait()
-        elif buffers.overlap(collective.spans, spans):
+        elif (
+            start < collective.bounds[1]
+            and collective.bounds[0] < stop
+            and buffers.overlap(collective.spans, spans)
+        ):
             collective.wait()
 
 
-def writers_of(matcher: CallMatcher, communicator: Communicator) -> list[PendingCollective]:
-    """The calls whose outputs are not there yet, and which a wait for the communicator's next call covers."""
-    return [
-        each
-        for each in list(local.context.parts[_PendingInProcess])
-        if each.call.outputs
-        and each.matcher is matcher
-        and not each.call.on_host
-        and each.communicator == communicator
-    ]
+def _bounds(spans: Sequence[range]) -> tuple[int, int]:
+    return min((span.start for span in spans), default=0), max((span.stop for span in spans), default=0)
+
+
+class LastWriters:
+    """Those among the calls of one communicator that may not have written their outputs yet.
+
+    Collectives end in order, and so do the receives from one rank, so the last of each stands for the rest.
+    """
+
+    def __init__(self) -> None:
+        self._by_source: dict[object, PendingCollective] = {}
+
+    def add(self, posted: PendingCollective) -> list[PendingCollective]:
+        """Returns the earlier calls that a wait for this one covers, and that may end after it."""
+        call = posted.call
+        source = (call.op, call.peer) if call.is_transfer else None
+        self._by_source = {key: each for key, each in self._by_source.items() if not each.call.done}
+        earlier = [each for key, each in self._by_source.items() if key != source]
+        if call.outputs:
+            self._by_source[source] = posted
+        return earlier
 
 
 def drain(matcher: CallMatcher | None = None) -> None:
