@@ -96,7 +96,7 @@ def array_of(host: torch.Tensor) -> Array:
     if host.dtype in _NUMPY_DTYPES and not profiler._is_profiler_enabled:
         try:
             return host.numpy()
-        except RuntimeError:  # outside a kernel, a transform or a mode may have wrapped it
+        except (RuntimeError, ValueError):  # a transform has wrapped it, or numpy has too few dimensions
             pass
     with unrecorded(), torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
         return bytes_of(host.untyped_storage()).numpy()

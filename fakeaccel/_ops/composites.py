@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakeaccel._errors import DeviceMismatchError
 from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import copy_bits, geometry_of, view_of
 from fakeaccel._ops import library, placement
@@ -37,7 +38,15 @@ def decompose(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _on_one_device(name: str, recipe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    placement.check_together(library.find_op(name), args, kwargs)
+    try:
+        placement.check_together(library.find_op(name), args, kwargs)
+    except DeviceMismatchError as ours:
+        try:
+            recipe(*args, **kwargs)
+        except RuntimeError as theirs:  # programs and tests may look for its words
+            if type(theirs) is RuntimeError:
+                ours.args = (f"{ours}\nIn torch's words: {theirs}",)
+        raise
     return recipe(*args, **kwargs)
 
 

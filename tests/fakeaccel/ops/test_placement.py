@@ -225,3 +225,12 @@ UNSUPPORTED = {
 def test_what_is_unsupported_says_so(device, case):
     with pytest.raises(UnsupportedError):
         UNSUPPORTED[case](torch.ones(2, 2, device=device))
+
+
+def test_an_op_that_compares_devices_itself_keeps_its_words(device):
+    with pytest.raises(DeviceMismatchError, match="Input 0 is on device cpu and input 1 is on device hpu:0"):
+        torch.block_diag(torch.ones(1), torch.ones(1, device=device))
+
+
+def test_a_tensor_may_have_more_dimensions_than_numpy_allows(device):
+    assert (torch.ones([1] * 70, device=device) * 2).view(-1).tolist() == [2]
