@@ -25,6 +25,7 @@ from fakeaccel._registry import Changes, Scope, patch, registry
 from fakeaccel._settings import SettingsError
 
 T = TypeVar("T")
+_Preparation = Callable[[Job], contextlib.AbstractContextManager[object]]
 
 MAX_RANKS = 4096
 _JOIN_SECONDS = 1.0
@@ -78,11 +79,16 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-@patch("gc", "Many ranks in one heap make the collector's time grow with their square.", scope=Scope.JOB)
-def garbage_allowance(module: Any, change: Changes, job: Job) -> None:
+@patch(
+    "gc",
+    "Many ranks in one heap make the collector's time grow with their square.",
+    scope=Scope.JOB,
+    when="before the ranks are made",
+)
+def garbage_allowance(module: Any, change: Changes, nprocs: int) -> None:
     """Collect only as often as that many processes would."""
     first, *others = module.get_threshold()
-    module.set_threshold(min(first * len(job.ranks), 2**31 - 1), *others)
+    module.set_threshold(min(first * nprocs, 2**31 - 1), *others)
     change.on_undo(module.set_threshold, first, *others)
     change.note("the collector's threshold")
 
@@ -97,16 +103,23 @@ def run_job(
     args: Sequence[Any],
     nprocs: int,
     seed: int,
-    prepared: Callable[[Job], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    prepared: _Preparation = contextlib.nullcontext,
 ) -> list[T]:
     """`prepared` is entered around the job, inside the patches that every job has."""
+    with _one_job, garbage_allowance.apply(nprocs):
+        return _run_alone(fn, args, nprocs, seed, prepared)
+
+
+def _run_alone(
+    fn: Callable[..., T], args: Sequence[Any], nprocs: int, seed: int, prepared: _Preparation
+) -> list[T]:
     job = Job(seed, diagnosis.verdict, lambda rank: isolation.switch_to(rank))
     for number in range(nprocs):
         job.ranks.append(rank := Rank(job, number, _node_of(number)))
         job.add_task(rank, functools.partial(_live, rank, fn, args), f"rank {number}")
     if not sleep.imported_sleep.has_run:
         sleep.imported_sleep.apply()
-    with _one_job, registry.during(job), prepared(job):
+    with registry.during(job), prepared(job):
         isolation = job.parts[Isolation]
         channels.finish(local.context.mark())  # tensors that the ranks are given are ready
         try:
