@@ -34,7 +34,7 @@ def collective_backend(module: Any, change: Changes) -> None:
     "A Python group loses its CPU side and its device_id, and is not told of a new_group without it.",
 )
 def group_creation(module: Any, change: Changes) -> None:
-    original = module._new_process_group_helper
+    original, get_split_source = module._new_process_group_helper, module._get_split_source
 
     @functools.wraps(original)
     def new_process_group_helper(*args: Any, **options: Any) -> Any:
@@ -42,7 +42,15 @@ def group_creation(module: Any, change: Changes) -> None:
 
         return new_group(original, *args, **options)
 
+    def _get_split_source(*args: Any, **kwargs: Any) -> Any:
+        """torch 2.16 takes only a C++ backend for it, and a new group of ours needs nothing of its parent."""
+        from fakeaccel._collectives.group import Group
+
+        source = get_split_source(*args, **kwargs)
+        return None if isinstance(source, Group) else source
+
     change.replace(module, "_new_process_group_helper", new_process_group_helper)
+    change.replace(module, "_get_split_source", _get_split_source)
     change.claim(module, "_pg_map", "_pg_backend_config")
 
 
