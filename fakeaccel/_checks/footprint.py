@@ -83,7 +83,7 @@ class Baseline:
 
     def additions(self, allocator: Allocator) -> str:
         _, old = self._before.get(allocator, (0, set()))
-        return largest(list(allocator.live - old))
+        return largest(list(allocator.live.copy().keys() - old))
 
     def leaks(self) -> str:
         """A report on the devices that have grown, or nothing if none has."""

@@ -52,8 +52,9 @@ class Request(NamedTuple):
 class CopyMode(enum.Enum):
     """When a copy is done with the host's memory."""
 
-    AT_THE_CALL = enum.auto()  # the host waits, or the bytes are staged, or none of them is the host's
+    AT_THE_CALL = enum.auto()  # the host waits, or its memory is pageable, or none of it is used
     ON_THE_STREAM = enum.auto()  # the memory is pinned, and the host goes on
+    STAGED = enum.auto()  # the host reads its pinned memory into a temporary, without waiting for the stream
 
 
 class CollectiveCall(NamedTuple):

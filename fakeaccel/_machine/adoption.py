@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.autograd import profiler
@@ -10,6 +10,7 @@ from torch.autograd import profiler
 from fakeaccel._bridge.profiling import unrecorded
 from fakeaccel._identity import identity
 from fakeaccel._machine.activity import Activity, Kind, Request
+from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.lifetime import admit
 from fakeaccel._machine.memory import Allocation, Array
 from fakeaccel._machine.state import channels, machine
@@ -31,13 +32,13 @@ _create_tensor = torch._C._acc.create_empty_tensor
 
 
 def allocation_at(address: int) -> Allocation | None:
-    """The live allocation that holds `address`. It is a search, for the rare paths alone."""
-    for allocator in machine.memory.allocators():
-        for block in list(allocator.live):
-            storage = block()
-            if storage is not None and 0 <= address - storage.data_ptr() < block.nbytes:
-                return cast(Allocation, block)
-    return None
+    """The live allocation that holds `address`. Few programs ask, so allocations are indexed only now."""
+    book = machine.parts[AddressBook]
+    if (storage := book.find(address)) is None:
+        for allocator in machine.memory.allocators():
+            allocator.index_new_blocks(book)
+        storage = book.find(address)
+    return getattr(storage, "allocation", None)
 
 
 def adopt(host: torch.Tensor, birth: Activity[object]) -> torch.Tensor:

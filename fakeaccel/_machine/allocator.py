@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import itertools
 import weakref
 from collections.abc import Iterable
 
 import torch
 
 from fakeaccel._bridge.sites import Site, describe, user_site
+from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.parts import Process
 
 SMALL = 2**20  # the largest block of CUDA's small pool: kSmallSize in c10/core/AllocatorConfig.h
@@ -17,9 +20,10 @@ SMALL = 2**20  # the largest block of CUDA's small pool: kSmallSize in c10/core/
 class Block(weakref.ref[torch.UntypedStorage]):
     """The bytes that one storage is charged for. It refers to that storage weakly."""
 
-    __slots__ = ("nbytes",)
+    __slots__ = ("indexed", "nbytes")
 
     nbytes: int
+    indexed: bool  # unset until it is in the address book
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -78,7 +82,7 @@ class Allocator:
         self.index: int = device.index
         self.pool = memory.pools[process.node, self.index]
         self.fraction = 1.0
-        self.live: set[Block] = set()
+        self.live: dict[Block, None] = {}  # oldest first
         self.allocated = self.peak = self.count = self.peak_count = 0
         self.large = Tally()
         self.small_peak = self.small_peak_count = 0  # the other figures of small blocks follow from those
@@ -119,6 +123,17 @@ class Allocator:
         capacity = self.memory.capacity
         return min(capacity - self.pool.used, int(capacity * self.fraction) - self.allocated)
 
+    def index_new_blocks(self, book: AddressBook) -> None:
+        """Enter in `book` the blocks that have come since the last call."""
+        new = None
+        while new is None:
+            with contextlib.suppress(RuntimeError):  # a finalizer or another thread has changed `live`
+                new = list(itertools.takewhile(_is_new, reversed(self.live)))
+        for block in reversed(new):
+            if (storage := block()) is not None:
+                book.add(storage)
+            block.indexed = True
+
     def check_room(self, nbytes: int) -> None:
         if nbytes and nbytes > self.room():
             raise self.out_of_memory(f"Tried to allocate {format_bytes(nbytes)}")
@@ -136,6 +151,10 @@ class Allocator:
             f"and {format_bytes(max(capacity - self.pool.used, 0))} is free.{shared} "
             "The largest live allocations:\n" + (largest(live) or "  none")
         )
+
+
+def _is_new(block: Block) -> bool:
+    return not hasattr(block, "indexed")
 
 
 def is_host_out_of_memory(error: RuntimeError) -> bool:

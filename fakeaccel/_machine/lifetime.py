@@ -33,7 +33,7 @@ def admit(
     allocation.stream = birth.stream
     allocation.regions = {}
     allocation.history = allocation.on_free = None
-    allocator.live.add(allocation)
+    allocator.live[allocation] = None
     if nbytes:
         allocator.pool.used += nbytes
         allocator.allocated += nbytes
@@ -47,7 +47,7 @@ def admit(
 
 def transfer(allocation: Allocation, storage: torch.UntypedStorage) -> None:
     """Tie the bytes of a new allocation to the life of another storage."""
-    allocation.stream.allocator.live.remove(allocation)
+    del allocation.stream.allocator.live[allocation]
     admit(storage, allocation.array, allocation.host, allocation.geometry, 0, allocation.birth)
     storage.allocation.nbytes = allocation.nbytes  # type: ignore[attr-defined]
 
@@ -56,7 +56,7 @@ def release(allocation: Allocation) -> None:
     """Give an allocation's bytes back. It is the finalizer of the storage."""
     allocator = allocation.stream.allocator
     try:
-        allocator.live.remove(allocation)
+        del allocator.live[allocation]
     except KeyError:  # a resize has released it already
         return
     if nbytes := allocation.nbytes:

@@ -92,7 +92,8 @@ def _foreign_region(storage: torch.UntypedStorage, geometry: Geometry) -> Region
     if allocation := allocation_at(address := storage.data_ptr()):
         skipped, misaligned = divmod(address - allocation.host.untyped_storage().data_ptr(), dtype.itemsize)
         if not misaligned:
-            return new_region(allocation, (dtype, shape, strides, offset + skipped))
+            geometry = dtype, shape, strides, offset + skipped
+            return allocation.regions.get(geometry) or new_region(allocation, geometry)
     raise _freed(geometry, 0)
 
 

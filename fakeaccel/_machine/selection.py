@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
+import numpy as np
 
 from fakeaccel._machine.tensors import Geometry
 
+Integers = np.ndarray[Any, np.dtype[np.int64]]
+Coordinates = dict[int, Integers]  # along each dimension that is indexed; they broadcast
+
 
 class Selection:
-    """The elements of one region that one kernel touches. They are worked out only if a race is suspected."""
+    """The elements of one region that one kernel touches. They are worked out only on demand."""
 
-    __slots__ = ("_pick", "_region")
+    __slots__ = ("_locate", "_region", "indices")
 
     def __init__(
-        self, allocation: object, geometry: Geometry, pick: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        allocation: object,
+        geometry: Geometry,
+        indices: int,
+        locate: Callable[[tuple[int, ...]], Coordinates],
     ) -> None:
         self._region = id(allocation), geometry  # it must not keep the bytes alive
-        self._pick = pick
+        self.indices = indices  # how many the kernel was given
+        self._locate = locate
 
     def narrows(self, allocation: object, geometry: Geometry) -> bool:
         return self._region == (id(allocation), geometry)
 
-    def mask(self) -> torch.Tensor:
-        """A flat CPU tensor that is true for each element that is touched."""
-        shape = self._region[1][1]
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            mask = torch.zeros(shape, dtype=torch.bool, device="cpu").flatten()
-            try:
-                mask[self._pick(torch.arange(len(mask), device="cpu").view(shape)).flatten()] = True
-            except (IndexError, RuntimeError):  # the kernel itself says what is wrong with its index
-                mask.zero_()
-        return mask
+    def blocks(self) -> tuple[Geometry, Integers]:
+        """What an index of zero would select, and the distances in bytes to each block like it."""
+        dtype, shape, strides, offset = geometry = self._region[1]
+        shape, strides = tuple(shape) or (1,), strides or (1,)
+        distances = np.zeros((), np.int64)
+        try:
+            coordinates = self._locate(shape)
+            for dim, positions in coordinates.items():
+                if np.any((positions < -shape[dim]) | (positions >= shape[dim])):
+                    raise IndexError
+                distances = distances + positions % max(shape[dim], 1) * strides[dim] * dtype.itemsize
+        except (IndexError, TypeError, ValueError):  # the kernel itself says what is wrong with its index
+            return geometry, np.zeros(0, np.int64)
+        block = tuple(1 if dim in coordinates else length for dim, length in enumerate(shape))
+        return (dtype, block, strides, offset), np.ravel(distances)

@@ -6,6 +6,7 @@ import torch
 
 from fakeaccel._machine import tensors
 from fakeaccel._machine.activity import Request
+from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.lifetime import admit
 from fakeaccel._machine.regions import region_of
 from fakeaccel._machine.state import channels, local, machine
@@ -26,6 +27,7 @@ def export(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     allocation.array, allocation.geometry = allocation.host.numpy(), tensors.geometry_of(allocation.host)
     for each in allocation.regions.values():
         each.host = tensors.alias(shared, each.geometry)
+    machine.parts[AddressBook].add(storage)
     return shared
 
 

@@ -15,6 +15,7 @@ import torch
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import FakeAccelError, UsageError
 from fakeaccel._identity import identity
+from fakeaccel._machine.addresses import PinnedMemory
 from fakeaccel._machine.allocator import Allocator, Memory
 from fakeaccel._machine.channels import Channels
 from fakeaccel._machine.generators import DEFAULT_SEED, DeviceGenerator, Generators
@@ -37,7 +38,7 @@ class Machine:
         self.poison = True
         self.memory = Memory(GENERIC.memory)
         self.generators = Generators()
-        self.pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of the host
+        self.pinned = PinnedMemory()
         self.channels = Channels()
         self.parts = Parts()
         self.context = Context()  # the one that a new thread joins

@@ -17,7 +17,7 @@ from fakeaccel._machine.regions import host_region, region_of, with_bits_of
 from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU
-from fakeaccel._ops import library, pinned, unsupported
+from fakeaccel._ops import library, pinned, staging, unsupported
 from fakeaccel._ops.result_sizes import HARMLESS_BYTES
 from fakeaccel._registry import Changes, patch
 
@@ -31,8 +31,10 @@ def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Ten
     if not target.numel():
         source.expand_as(target)  # only the shapes are left to check
         return target
-    host = source if source.is_cpu else target
-    activity = _begin(read, [write], write.index, non_blocking and pinned.is_pinned(host))
+    mode = CopyMode.AT_THE_CALL
+    if pinned.is_pinned(source if source.is_cpu else target):
+        mode = staging.mode_of(read.geometry, write.geometry, source.is_cpu, non_blocking)
+    activity = _begin(read, [write], write.index, mode)
     with torch._C.DisableTorchFunction():
         _copy(_values(target, write), _values(source, read))
     _end(activity, read, [write], write.index, non_blocking)
@@ -59,7 +61,10 @@ def to_copy(
     read, index = _region(source), index_of(device)
     if (nbytes := read.numel * (options.get("dtype") or source.dtype).itemsize) > HARMLESS_BYTES:
         local.streams[index].allocator.check_room(nbytes)  # before the host computes it
-    activity = _begin(read, [], index, non_blocking and pinned.is_pinned(source))
+    mode = CopyMode.AT_THE_CALL
+    if pinned.is_pinned(source):
+        mode = staging.mode_of(read.geometry, staging.result_of(read.geometry, options), True, non_blocking)
+    activity = _begin(read, [], index, mode)
     stream = local.streams[index]
     try:
         with torch._C.DisableTorchFunction():
@@ -90,8 +95,7 @@ def _values(tensor: Tensor, region: Region) -> Tensor:
     return with_bits_of(tensor, region.host) if region.allocation else tensor
 
 
-def _begin(read: Region, writes: list[Region], target: int | None, asynchronous: bool) -> Activity[CopyMode]:
-    mode = CopyMode.ON_THE_STREAM if asynchronous else CopyMode.AT_THE_CALL
+def _begin(read: Region, writes: list[Region], target: int | None, mode: CopyMode) -> Activity[CopyMode]:
     if (source := read.index) is None:
         return channels.copy.begin("h2d", local.streams[target], [read], writes, detail=mode)  # type: ignore[index]
     stream = local.streams[source]
@@ -112,7 +116,7 @@ def _end(
         if target is not None and target != stream.index:
             local.streams[target].wait(stream.mark())
     # CUDA stages an upload from pageable memory and returns, but has to wait for such a download.
-    elif activity.detail is CopyMode.AT_THE_CALL and not (non_blocking and activity.name == "h2d"):
+    elif activity.detail is not CopyMode.ON_THE_STREAM and not (non_blocking and activity.name == "h2d"):
         channels.synchronize("copy", stream)
 
 

@@ -32,13 +32,7 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 def is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
     if not machine.pinned or not tensor.is_cpu or (device is not None and not identity.is_ours(device)):
         return False
-    storage = tensor.untyped_storage()
-    if storage in machine.pinned:
-        return True
-    # It may have come back from numpy, as a storage of its own over pinned bytes.
-    return not storage.resizable() and any(
-        0 <= storage.data_ptr() - each.data_ptr() < each.nbytes() for each in list(machine.pinned)
-    )
+    return machine.pinned.owner_of(tensor.untyped_storage()) is not None
 
 
 def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:

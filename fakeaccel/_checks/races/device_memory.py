@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from fakeaccel._checks.races import reuse, wording
-from fakeaccel._checks.races.history import History, footprint_of
+from fakeaccel._checks.races.footprints import footprints_of
+from fakeaccel._checks.races.history import History
 from fakeaccel._errors import StreamRaceError
 from fakeaccel._machine.activity import Activity, Kind
 from fakeaccel._machine.memory import Allocation, Region
@@ -50,11 +51,11 @@ def _check(activity: Activity[object], reads: Sequence[Region], writes: Sequence
             partial = selection and selection.narrows(allocation, region.geometry)
             if partial or region.sole_stream is not activity.stream:
                 history = _history_of(allocation)
-                footprint = footprint_of(activity, allocation, region.geometry)
-                if conflict := history.conflict(activity, footprint, writing):
-                    reuse.ignore_pending_work()
-                    raise _race(*conflict, activity, writing)
-                shared.append((history, footprint, writing))
+                for footprint in footprints_of(selection, allocation, region.geometry):
+                    if conflict := history.conflict(activity, footprint, writing):
+                        reuse.ignore_pending_work()
+                        raise _race(*conflict, activity, writing)
+                    shared.append((history, footprint, writing))
             elif writing:
                 region.write = activity
             else:

@@ -6,7 +6,9 @@ itself is harmless, and the race is with the first write to whatever that stream
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +16,11 @@ from fakeaccel._bridge.sites import Site, user_site
 from fakeaccel._checks.races import wording
 from fakeaccel._errors import StreamRaceError
 from fakeaccel._machine.activity import Activity
-from fakeaccel._machine.memory import Region
+from fakeaccel._machine.memory import Allocation, Region
 from fakeaccel._machine.state import channels, local, machine
 from fakeaccel._machine.streams import Timeline
+
+_lock = threading.RLock()  # any thread may free a tensor
 
 
 class FreedInUse(NamedTuple):
@@ -30,8 +34,9 @@ class FreedInUse(NamedTuple):
 
 class _FreedBlocks:
     def __init__(self) -> None:
-        # By owner and using stream. Until the owner catches up, the last use implies the earlier ones.
-        self.in_use: dict[tuple[Timeline, Timeline], FreedInUse] = {}
+        # By owner, then by using stream, in the order of the frees. Until the owner catches up, a stream's
+        # last use implies its earlier ones.
+        self.in_use: OrderedDict[Timeline, OrderedDict[Timeline, FreedInUse]] = OrderedDict()
         self.ignored: weakref.WeakKeyDictionary[Timeline, int] = weakref.WeakKeyDictionary()  # up to a tick
 
 
@@ -44,12 +49,15 @@ def note_free(owner: Timeline, uses: list[Activity[object]]) -> None:
     blocks = machine.parts[_FreedBlocks]
     uses = [use for use in uses if use.tick > blocks.ignored.get(use.stream, 0)]
     for use in uses:
-        known = blocks.in_use.get((owner, use.stream))
-        if known is None or known.use.tick < use.tick:
-            blocks.in_use[owner, use.stream] = FreedInUse(owner, owner.tick, user_site(), use)
-    if uses and _observe not in channels.kernel.after:
-        for channel in channels.work:
-            channel.attach(after=_observe)
+        with _lock:
+            frees = blocks.in_use.setdefault(owner, OrderedDict())
+            known = frees.get(use.stream)
+            if known is None or known.use.tick < use.tick:
+                frees.pop(use.stream, None)
+                frees[use.stream] = FreedInUse(owner, owner.tick, user_site(), use)
+            if _observe not in channels.kernel.after:
+                for channel in channels.work:
+                    channel.attach(after=_observe)
 
 
 def forget() -> None:
@@ -59,26 +67,40 @@ def forget() -> None:
 
 
 def _observe(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    blocks = machine.parts[_FreedBlocks]
-    for key, freed in list(blocks.in_use.items()):
-        use = freed.use
-        if freed.owner.follows(use.stream, use.tick):
-            blocks.in_use.pop(key, None)
-        elif any(_reuses(region, freed) for region in writes) and not activity.stream.follows(
-            use.stream, use.tick
-        ):
-            blocks.in_use.pop(key, None)
+    in_use = machine.parts[_FreedBlocks].in_use
+    with _lock:
+        for region in writes:
+            allocation = region.allocation
+            if allocation is not None and allocation.nbytes and (frees := in_use.get(allocation.stream)):
+                _check(activity, allocation, frees)
+        if in_use:  # look at one owner each time, so that this observer leaves once all have caught up
+            owner, frees = in_use.popitem(last=False)
+            while frees and _has_caught_up(frees[stream := next(iter(frees))]):
+                del frees[stream]
+            if frees:
+                frees.update(in_use.pop(owner, {}))  # from a finalizer that has run meanwhile
+                in_use[owner] = frees
+        if not in_use:
+            forget()
+
+
+def _check(
+    activity: Activity[object], allocation: Allocation, frees: OrderedDict[Timeline, FreedInUse]
+) -> None:
+    """Check a write to `allocation` against the blocks that its stream had freed before it."""
+    if allocation.birth.tick <= next(iter(frees.values())).tick:
+        return
+    for stream, freed in frees.copy().items():
+        if _has_caught_up(freed):
+            del frees[stream]
+        elif allocation.birth.tick > freed.tick and not activity.stream.follows(stream, freed.use.tick):
+            del frees[stream]
             ignore_pending_work()
             raise _race(freed, activity)
-    if not blocks.in_use:
-        forget()
 
 
-def _reuses(region: Region, freed: FreedInUse) -> bool:
-    allocation = region.allocation
-    if allocation is None or allocation.stream is not freed.owner:
-        return False
-    return bool(allocation.nbytes) and allocation.birth.tick > freed.tick
+def _has_caught_up(freed: FreedInUse) -> bool:
+    return freed.owner.follows(freed.use.stream, freed.use.tick)
 
 
 def _race(freed: FreedInUse, later: Activity[object]) -> StreamRaceError:

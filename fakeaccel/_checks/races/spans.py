@@ -27,7 +27,24 @@ class Span(NamedTuple):
     def overlaps(self, other: Span) -> bool:
         if self.start >= other.stop or other.start >= self.stop or 0 in self.shape or 0 in other.shape:
             return False
-        return self.start == other.start or _interleaved_overlap(self, other)
+        if self.start == other.start or self.strides == other.strides == (1,):
+            return True
+        # Only the distance matters, so a loop over columns or tiles asks the same few questions.
+        shift = _WORD - min(self.start, other.start)
+        return _interleaved_overlap(self.moved(shift), other.moved(shift))
+
+    def moved(self, distance: int) -> Span:
+        return Span(self.start + distance, self.stop + distance, *self[2:])
+
+    def runs(self) -> tuple[int, list[tuple[int, int]]]:
+        """The length of its runs of adjacent bytes, and the steps and counts by which they repeat."""
+        length, repeats = self.itemsize, []
+        for step, count in sorted(zip(self.strides, self.shape, strict=True)):
+            if step <= length:
+                length += step * (count - 1)
+            else:
+                repeats.append((step, count))
+        return length, repeats
 
     def array(self) -> np.ndarray[Any, Any]:
         """The bytes as unsigned integers. Read them only if `start` is a live address."""
@@ -49,6 +66,11 @@ def span_of(geometry: Geometry, address: int = _WORD) -> Span:
     kept = [(length, step * size) for length, step in zip(shape, strides, strict=True) if length != 1]
     lengths, steps = zip(*kept, strict=True) if kept else ((), ())
     return Span(address + offset * size, address + extent(geometry), size, lengths, steps)
+
+
+def run_of(start: int, stop: int) -> Span:
+    """All the bytes from `start` up to `stop`."""
+    return Span(start, stop, 1, (stop - start,), (1,))
 
 
 def nbytes_of(geometry: Geometry) -> int:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from fakeaccel._checks.exemptions import Exemption, is_exempt
 from fakeaccel._checks.races import wording
 from fakeaccel._checks.races.guards import Guard
-from fakeaccel._checks.races.pinned_buffers import Buffer, Transfer, poison_and_snapshot, restore_values
+from fakeaccel._checks.races.pinned_buffers import Buffer, Transfer, transfers_up_to
 from fakeaccel._checks.races.spans import Span, span_of
 from fakeaccel._machine.activity import Activity, CopyMode
 from fakeaccel._machine.memory import Region
@@ -43,12 +43,8 @@ def _place(storage: torch.UntypedStorage) -> tuple[int, int]:
 def _owner(tensor: torch.Tensor) -> torch.UntypedStorage:
     """The storage that owns the bytes of `tensor`, which may have come back from numpy with another."""
     storage = tensor.untyped_storage()
-    if storage.resizable() or storage in _buffers():
-        return storage
-    address = storage.data_ptr()
-    return next(
-        (each for each in list(machine.pinned) if 0 <= address - each.data_ptr() < each.nbytes()), storage
-    )
+    owner = machine.pinned.owner_of(storage)
+    return storage if owner is None else owner
 
 
 def _buffer_of(tensor: torch.Tensor) -> Buffer | None:
@@ -56,7 +52,10 @@ def _buffer_of(tensor: torch.Tensor) -> Buffer | None:
         return None
     if tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    storage = _owner(tensor)
+    return _buffer_at(_owner(tensor))
+
+
+def _buffer_at(storage: torch.UntypedStorage) -> Buffer | None:
     buffer = _buffers().get(storage)
     if buffer is not None and buffer.place != _place(storage):
         _drop(storage)  # it was resized or shared, and the bytes that we knew are gone
@@ -64,12 +63,15 @@ def _buffer_of(tensor: torch.Tensor) -> Buffer | None:
     return buffer
 
 
-def _live_buffers() -> list[tuple[torch.UntypedStorage, Buffer]]:
+def _still_pending(transfers: Iterable[Transfer]) -> Iterator[tuple[torch.UntypedStorage, Buffer, Transfer]]:
     """Each with its storage, which keeps the bytes valid for as long as the caller holds it."""
-    for storage, buffer in list(_buffers().items()):
-        if buffer.place != _place(storage):
-            _drop(storage)
-    return list(_buffers().items())
+    for each in transfers:
+        if (
+            (storage := each.storage()) is not None
+            and (buffer := _buffer_at(storage))
+            and each in buffer.transfers
+        ):
+            yield storage, buffer, each
 
 
 def _drop(storage: torch.UntypedStorage) -> None:
@@ -93,15 +95,33 @@ def _before_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: 
         if (buffer := _buffer_of(host)) is None:
             return
         span, writing = _span(host), activity.name == "d2h"
-        for each in buffer.overlapping(span):
-            earlier = each.activity
-            if (writing or each.writes) and not activity.stream.follows(earlier.stream, earlier.tick):
+        downloads = buffer.downloads(span)
+        if downloads and activity.detail is CopyMode.STAGED:
+            raise downloads[0].race(
+                "to gather or convert it for a copy to the device, the host reads", "read"
+            )
+        uploads = buffer.uploads(span) if writing else buffer.recent_uploads(span)
+        for each in downloads + uploads if writing else downloads:
+            if not _follows(activity, each):
                 verb = wording.noun(writing)
                 raise each.race(f"{wording.name_of(activity)} on {activity.stream} {verb}s", verb)
-        group = buffer.transitively_overlapping([span])
-        for each in group:
-            each.check_untouched()
-        restore_values(group)  # the stream orders this copy after them, so it sees the real values
+        _supersede(buffer, activity, span, downloads + uploads)
+
+
+def _follows(activity: Activity[CopyMode], earlier: Transfer) -> bool:
+    return activity.stream.follows(earlier.activity.stream, earlier.activity.tick)
+
+
+def _supersede(buffer: Buffer, activity: Activity[CopyMode], span: Span, earlier: list[Transfer]) -> None:
+    """Show a copy the real values in `span`, and forget there the transfers that it will stand for."""
+    for each in earlier:
+        buffer.check_untouched(each.within(span))
+    uploading = activity.name == "h2d"
+    for each in earlier:
+        if each.writes and uploading:
+            buffer.isolate(each, span).reveal()
+        elif _follows(activity, each) and (not uploading or activity.detail is CopyMode.ON_THE_STREAM):
+            buffer.remove(buffer.isolate(each, span))
 
 
 def _after_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: Sequence[Region]) -> None:
@@ -110,46 +130,56 @@ def _after_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: S
         return
     with _lock, torch._C.DisableTorchFunction():
         buffer = _buffer_of(host)
-        if pending and host.numel() and not (activity.name == "d2h" and is_exempt(Exemption.DOWNLOADS)):
+        exempt = activity.name == "d2h" and is_exempt(Exemption.DOWNLOADS)
+        # Another thread may have waited for the copy already.
+        if pending and host.numel() and not exempt and activity.tick > activity.stream.finished:
+            storage = _owner(host)
             if buffer is None:
-                storage = _owner(host)
                 buffer = _buffers()[storage] = Buffer(_place(storage))
-            buffer.add(Transfer(activity, _span(host), host.dtype))
+            buffer.add(Transfer(activity, storage, _span(host), host.dtype))
             _watch(host)
             if host._base is not None:
                 _watch(host._base)
-        elif buffer is not None:
-            poison_and_snapshot(buffer.transitively_overlapping([_span(host)]))
+        if buffer is not None:
+            for each in buffer.downloads(_span(host)):
+                each.hide()
+            if not buffer.transfers:
+                _drop(_owner(host))
 
 
 def _before_sync(activity: Activity[Mark], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     if _buffers():
         with _lock:
-            for _storage, buffer in _live_buffers():
-                for each in buffer.transfers:
-                    if each.activity.tick <= activity.detail.get(each.activity.stream, 0):
-                        each.check_untouched()
+            for stream, tick in activity.detail.items():
+                for _storage, buffer, each in _still_pending(transfers_up_to(stream, tick)):
+                    buffer.check_untouched(each)
 
 
-def _drop_complete(streams: Sequence[Timeline] = (), everything: bool = False) -> None:
-    if _buffers():
-        with _lock:
-            for storage, buffer in _live_buffers():
-                buffer.drop_complete(everything)
-                if not buffer.transfers:
-                    _drop(storage)
+def _drop_complete(streams: Sequence[Timeline]) -> None:
+    with _lock:
+        for stream in streams if _buffers() else ():
+            _remove(transfers_up_to(stream, stream.finished, remove=True))
+
+
+def _remove(transfers: Iterable[Transfer]) -> None:
+    for storage, buffer, each in _still_pending(transfers):
+        buffer.remove(each)
+        if not buffer.transfers:
+            _drop(storage)
 
 
 def _watch(tensor: torch.Tensor) -> None:
-    if (buffer := _buffer_of(tensor)) is not None:
-        buffer.guarded[id(tensor)] = tensor
-        _guard.add(tensor)
+    with _lock:
+        if (buffer := _buffer_of(tensor)) is not None:
+            buffer.guarded[id(tensor)] = tensor
+            _guard.add(tensor)
 
 
 def _check_host_access(tensor: torch.Tensor, op: str, writes: bool) -> None:
-    if (buffer := _buffer_of(tensor)) is not None:
-        for each in buffer.overlapping(_span(tensor)):
-            if writes or each.writes:
+    with _lock:
+        if (buffer := _buffer_of(tensor)) is not None:
+            span = _span(tensor)
+            for each in buffer.downloads(span) + (buffer.uploads(span) if writes else []):
                 raise each.race(f"`{op}` on the host {wording.noun(writes)}s", wording.noun(writes))
 
 
@@ -168,4 +198,5 @@ def switch(on: bool) -> None:
         for channel in (channels.copy, channels.sync, channels.poll):
             channel.detach(_before_copy, _after_copy, _before_sync)
         channels.on_finish.remove(_drop_complete)
-        _drop_complete(everything=True)
+        with _lock:
+            _remove([each for buffer in list(_buffers().values()) for each in buffer.transfers])

@@ -330,7 +330,8 @@ def test_history_stays_small_over_many_steps(ready, main):
             stream.wait_stream(main)
             x.add_(1)
         main.wait_stream(stream)
-    assert sum(map(len, x.untyped_storage().allocation.history.lanes.values())) == 1
+    history = x.untyped_storage().allocation.history
+    assert len(history.reads) + len(history.writes) == 1
     assert x.tolist() == [51] * 4
 
 

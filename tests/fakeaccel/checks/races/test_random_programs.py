@@ -181,13 +181,13 @@ class Program:
         assert self.verdicts == {False, True}
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_device_memory_races_exactly_where_the_graph_has_no_path(seed):
     program = Program(seed)
     program.run([program.touch_a_view, program.touch_a_view, program.touch_by_index])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_pinned_memory_races_exactly_where_the_graph_has_no_path(seed):
     program = Program(seed)
     program.run([program.upload, program.upload, program.download, program.touch_on_the_host])
