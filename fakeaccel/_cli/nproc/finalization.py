@@ -9,26 +9,24 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from fakeaccel._cli.nproc.modules import WHEN, Modules
+from fakeaccel._cli.nproc.modules import WHEN, Modules, acting_rank
 from fakeaccel._ranks.isolation.module_globals import Globals
-from fakeaccel._ranks.scheduler import Job, Rank
+from fakeaccel._ranks.scheduler import Job, Rank, current_rank
 from fakeaccel._registry import Changes, Scope, patch
 
-_FILES = (
-    io.TextIOWrapper,
-    io.BufferedWriter,
-    io.BufferedRandom,
-    io.BufferedReader,
-    io.FileIO,
-    io.StringIO,
-    io.BytesIO,
-)
-_OPAQUE = (types.ModuleType, types.FrameType, logging.Logger, torch.Tensor)  # they lead to what ranks share
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedReader, io.FileIO)
+_IN_MEMORY = (io.StringIO, io.BytesIO)
+# These lead to what the ranks share.
+_OPAQUE = (types.ModuleType, types.FrameType, logging.Logger, torch.Tensor, torch.library.Library)
+_MAX_COLLECTING_RANKS = 32  # a collection for each rank takes time that grows with their square
+
+
+class _Finalizers(dict[Any, None]):
+    """Each `weakref.finalize` that one rank has made and that has not run, oldest first."""
 
 
 class _Witness:
@@ -45,22 +43,41 @@ class _Witness:
 def finalize_modules(module: Any, change: Changes, rank: Rank) -> None:
     change.claim(module, "modules", "stdout", "stderr")
     logging.shutdown()
-    if not _flush_and_find_finalizers(rank):  # a collection for each of many ranks would take long
+    if not _finish_reachable(rank):
         return
-    gc.collect()  # it puts each object after those that hold it, and finalizers run in that order
     witnesses = [weakref.ref(_Witness(each)) for each in _namespaces(rank)]
-    for name in rank.job.parts[Modules].in_force():
-        del sys.modules[name]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    module.stdout, module.stderr = module.__stdout__, module.__stderr__
-    rank.job.parts[Globals].switch(rank.context, rank.context, keep=True)  # or it would hold the old ones
-    gc.collect()
+    if len(rank.job.ranks) <= _MAX_COLLECTING_RANKS:
+        gc.collect()  # it puts each object after those that hold it, and finalizers run in that order
+        for name in rank.job.parts[Modules].in_force():
+            del sys.modules[name]
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        module.stdout, module.stderr = module.__stdout__, module.__stderr__
+        rank.job.parts[Globals].switch(rank.context, rank.context, keep=True)  # or it would hold the old ones
+        gc.collect()
     for reference in witnesses:
-        # A library holds one of its functions. Other ranks may call that, so most globals must stay.
+        # A library may hold one of its functions, and call it for another rank, so most globals must stay.
         if (witness := reference()) and not rank.helpers():
-            for name in list(witness.namespace):
-                if hasattr(type(witness.namespace.get(name)), "__del__"):
+            for name in reversed(list(witness.namespace)):
+                if _has_finalizer(witness.namespace.get(name)):
                     del witness.namespace[name]
+
+
+@patch("weakref", "A rank's `finalize` callbacks must run at its own exit.", scope=Scope.JOB, when=WHEN)
+def finalizers_of_each_rank(module: Any, change: Changes, job: Job) -> None:
+    create, call = module.finalize.__init__, module.finalize.__call__
+
+    def __init__(self: object, /, *args: object, **kwargs: object) -> None:
+        create(self, *args, **kwargs)
+        if rank := acting_rank():
+            rank.context.parts[_Finalizers][self] = None
+
+    def __call__(self: object, _: object = None) -> object:
+        if rank := current_rank():
+            rank.context.parts[_Finalizers].pop(self, None)
+        return call(self)
+
+    change.replace(module.finalize, "__init__", __init__)
+    change.replace(module.finalize, "__call__", __call__)
 
 
 @patch("gc", "The collections at each rank's exit would go through all of torch.", scope=Scope.JOB, when=WHEN)
@@ -68,6 +85,8 @@ def frozen_heap(module: Any, change: Changes, job: Job) -> None:
     if not module.get_freeze_count():
         change.on_undo(module.unfreeze)
     module.freeze()
+    if len(job.ranks) > _MAX_COLLECTING_RANKS:
+        change.on_undo(module.collect)  # to order the ranks' objects, which are about to become garbage
     change.note("the objects that the collector looks at")
 
 
@@ -76,18 +95,24 @@ def _namespaces(rank: Rank) -> list[dict[str, Any]]:
     return [vars(each) for each in modules if isinstance(each, types.ModuleType)]
 
 
-def _flush_and_find_finalizers(rank: Rank) -> bool:
-    """Flush the files that the rank holds. Says whether it holds anything else that must be finalized."""
-    for stream in (sys.stdout, sys.stderr):
-        _flush(stream)
-    watched = {id(each.weakref()) for each in list(weakref.finalize._registry.values())}  # type: ignore[attr-defined]
-    found = False
-    for each in _reachable(_namespaces(rank), [sys.stdout, sys.stderr]):
-        if type(each) in _FILES:
-            _flush(each)
-        elif id(each) in watched or hasattr(type(each), "__del__"):
-            found = True
-    return found
+def _finish_reachable(rank: Rank) -> bool:
+    """Flush the files that the rank holds, and run its `finalize` callbacks. Says whether more is to do."""
+    held = _reachable(_namespaces(rank), [sys.stdout, sys.stderr])
+    for finalizer in reversed(list(rank.context.parts[_Finalizers])):
+        target = (finalizer.peek() or [None])[0]
+        if finalizer.atexit and id(target) in held and not issubclass(type(target), _OPAQUE):
+            try:
+                finalizer()
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+    for each in (sys.stdout, sys.stderr, *(each for each in held.values() if type(each) in _FILES)):
+        _flush(each)
+    return any(map(_has_finalizer, held.values()))
+
+
+def _has_finalizer(value: object) -> bool:
+    """For a plain file, a flush does all that matters."""
+    return hasattr(type(value), "__del__") and type(value) not in _FILES + _IN_MEMORY
 
 
 def _flush(file: Any) -> None:
@@ -95,8 +120,8 @@ def _flush(file: Any) -> None:
         file.flush()
 
 
-def _reachable(namespaces: list[dict[str, Any]], others: list[object]) -> Iterable[object]:
-    """The objects that these hold, other than through a library's modules, classes or functions."""
+def _reachable(namespaces: list[dict[str, Any]], others: list[object]) -> dict[int, object]:
+    """What these hold, by id, other than through a library's modules, classes or functions."""
     names = {each.get("__name__") for each in namespaces}
     seen: dict[int, object] = {}
     pending = [*namespaces, *others]
@@ -112,4 +137,4 @@ def _reachable(namespaces: list[dict[str, Any]], others: list[object]) -> Iterab
             pending += vars(each).values() if each.__module__ in names else ()
         elif not issubclass(kind, _OPAQUE) and not str(kind.__module__).startswith("fakeaccel."):
             pending += filter(gc.is_tracked, gc.get_referents(each))
-    return seen.values()
+    return seen

@@ -41,6 +41,7 @@ _PATCHES = (
     operators.operators_of_each_rank,
     exits.exit_handlers_of_each_rank,
     exits.exit_of_each_rank,
+    finalization.finalizers_of_each_rank,
     finalization.frozen_heap,
     signals.own_signals_of_each_rank,
     signals.alarm_of_each_rank,

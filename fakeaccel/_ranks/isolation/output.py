@@ -51,6 +51,7 @@ class _Labelled:
         self._open = None
 
     def _emit(self, label: str, text: str) -> None:
+        text = text.removeprefix(label) or text  # torch labels the lines of a traceback itself
         start = "" if label == self._open else label if self._open is None else f"\n{label}"
         self._stream.write(start + text)
         self._open = None if text.endswith("\n") else label

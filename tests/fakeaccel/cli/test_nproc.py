@@ -1,5 +1,6 @@
 """`fakeaccel run --nproc`. torchrun says what must happen."""
 
+import gzip
 import os
 import signal
 import subprocess
@@ -152,3 +153,22 @@ def test_each_rank_imports_the_packages_of_a_module(cli, write):
     write("import os; print(os.environ['RANK'])", "tool/__init__.py")
     write("", "tool/train.py")
     assert cli("run", "--nproc", "2", "-m", "tool.train").stdout == "0\n1\n"
+
+
+def test_many_ranks_finalize_their_files(cli, write, tmp_path):
+    script = write("""
+        import gzip, os
+
+        class Writer:
+            def __init__(self, name):
+                self.file, self.cycle = gzip.open(name, "wt"), self
+
+        plain, writer = gzip.open(f"a{os.environ['RANK']}.gz", "wt"), Writer(f"b{os.environ['RANK']}.gz")
+        plain.write("done"), writer.file.write("done")
+    """)
+    assert cli("run", "--nproc", "40", script).returncode == 0
+    assert [gzip.decompress(path.read_bytes()) for path in tmp_path.glob("*.gz")] == [b"done"] * 80
+
+
+def test_a_labelled_traceback_names_its_rank_once(run):
+    assert "\n[rank1]: ZeroDivisionError" in run("meet(); 1 / (1 - RANK)", "--label").stderr

@@ -188,7 +188,7 @@ SCRIPTS = {
         threading.Thread(target=lambda: time.sleep(0.1) or done.append(1)).start()
     """,
     "finalize_modules": """
-        import gzip, library
+        import gzip, weakref, library
 
         class Trainer:
             def __init__(self):
@@ -199,6 +199,7 @@ SCRIPTS = {
                 say("finalized", os.environ["RANK"])
 
         log, trainer, last = open(f"{RANK}.txt", "w"), Trainer(), Last()
+        weakref.finalize(trainer, lambda: say("called back", os.environ["RANK"]))
         library.packed = gzip.GzipFile(f"{RANK}.gz", "w", mtime=0)
         print("loss", file=log), print("step", file=trainer.log), library.packed.write(b"weights")
     """,

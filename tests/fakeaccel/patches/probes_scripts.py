@@ -84,6 +84,15 @@ def finalize_modules():
     ) == ["0", "1"]
 
 
+def finalizers_of_each_rank():
+    source = """
+        import weakref
+        sys.__dict__.setdefault("kept", []).append(model := torch.nn.Identity())
+        weakref.finalize(model, print, RANK)
+    """
+    assert _run(source) == ["0", "1"]
+
+
 def frozen_heap():
     assert _run("import gc; print(any(each is vars(torch) for each in gc.get_objects()))") == ["False"] * 2
 
