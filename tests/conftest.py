@@ -1,4 +1,5 @@
 import signal
+import textwrap
 
 import pytest
 
@@ -14,6 +15,18 @@ from fakeaccel._machine.state import machine  # noqa: E402
 @pytest.fixture
 def device():
     return "hpu"
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write a file under `tmp_path`, and return its name."""
+
+    def write(source, name="script.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(source).lstrip("\n"))
+        return name
+
+    return write
 
 
 @pytest.fixture(autouse=True)

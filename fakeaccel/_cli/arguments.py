@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+import fakeaccel
 from fakeaccel._settings import SETTINGS
 
 
@@ -14,10 +15,19 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"fakeaccel: {message} (see `{self.prog} --help`)\n")
 
 
+class _Version(argparse.Action):
+    """argparse's own would look the version up on every run."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
+        print(f"fakeaccel {fakeaccel.__version__}")
+        parser.exit()
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The options. For `run`, `target` is the script or module and `args` is what follows it."""
     # Abbreviations are off because argparse would look for them among the program's own arguments too.
     parser = _Parser(prog="fakeaccel", description="A fake accelerator for PyTorch.", allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",

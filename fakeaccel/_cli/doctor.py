@@ -99,7 +99,8 @@ def _state_of(patch: Patch) -> str:
     if patch.failed:
         return f"FAILED on {patch.target}"
     if patch.when:
-        return f"applied to {patch.target} {patch.when}, {scope}"
+        unused = "" if patch.has_run else "; not used in this run"
+        return f"applied to {patch.target} {patch.when}, {scope}{unused}"
     if patch.scope is Scope.JOB:
         return f"applied to {patch.target} {scope}"
     return f"{'in force on' if patch.has_run else 'waits for the import of'} {patch.target}, {scope}"

@@ -8,10 +8,12 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from fakeaccel._errors import UsageError
+from fakeaccel._install.variable import settings_variable
 from fakeaccel._settings import SETTINGS, VARIABLE, Settings, decode
 
 if TYPE_CHECKING:
@@ -48,7 +50,11 @@ def install(
 
 def install_with(**given: Any) -> None:
     """`install`, for any of the settings. One that is None keeps the value in force."""
-    inherited = decode(os.environ.get(VARIABLE, "")) or Settings()
+    given = {key: value for key, value in given.items() if value is not None}
+    inherited = decode(os.environ.get(VARIABLE, ""))
+    if inherited and "torch" not in sys.modules:  # its import will install what the variable says, for good
+        lasting = {key: value for key, value in given.items() if key != "profile"}
+        settings_variable.apply(inherited := dataclasses.replace(inherited, **lasting))
     importlib.import_module("torch")  # first, as it may call `install`, which needs our modules whole
     from fakeaccel._install import requirements
 
@@ -57,10 +63,9 @@ def install_with(**given: Any) -> None:
     from fakeaccel._machine.state import machine
     from fakeaccel._profiles import profile as profiles
 
-    given = {key: value for key, value in given.items() if value is not None}
     with _lock:
         first = not machine.installed
-        current = inherited if first else machine.settings
+        current = (inherited or Settings()) if first else machine.settings
         profile = profiles.resolve(given.get("profile", current.profile))
         if "profile" in given:
             given["profile"] = profiles.encode(profile)

@@ -10,11 +10,11 @@ from typing import Any
 from fakeaccel._checks import capabilities
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.races import device_memory, reuse, transfers
+from fakeaccel._install.variable import settings_variable
 from fakeaccel._machine.state import machine
 from fakeaccel._profiles import profile as profiles
 from fakeaccel._profiles.profile import Profile
-from fakeaccel._registry import Changes, patch
-from fakeaccel._settings import VARIABLE, Settings
+from fakeaccel._settings import VARIABLE
 
 
 class _Layers:
@@ -42,12 +42,6 @@ def reinstall_profile(profile: Profile) -> None:
     machine.parts[_Layers].installed_profile = profile
     machine.settings = dataclasses.replace(machine.settings, profile=profiles.encode(profile))
     _export(_apply())
-
-
-@patch("os", "Child processes install the same device when they import torch.", when="at install")
-def settings_variable(module: Any, change: Changes, settings: Settings) -> None:
-    module.environ[VARIABLE] = settings.encode()
-    change.note(f"os.environ[{VARIABLE!r}]")
 
 
 def configure(

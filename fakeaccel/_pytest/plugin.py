@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from typing import Any
 
 import pytest
 
@@ -11,6 +12,8 @@ from fakeaccel._errors import FakeAccelError
 from fakeaccel._settings import SETTINGS
 
 _HOOKS = "fakeaccel-tests"
+# A TOML table may hold a number or a switch only if its type is declared, which pytest allows from 8.4.
+_INI_TYPES: dict[type, Any] = {bool: "bool", int: "int"} if pytest.version_tuple >= (8, 4) else {}
 _MARKERS = {
     "fakeaccel": "fakeaccel(profile=, memory=, races=, poison=, leaks=): configure the device for this test",
     "ranks": "ranks(*world_sizes, seed=0, init=True): run this test on in-process ranks, once for each size",
@@ -23,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for setting in SETTINGS:
         for option, keywords in setting.options("--fakeaccel-").items():
             group.addoption(option, **keywords)
-        parser.addini(f"fakeaccel_{setting.name}", setting.help)
+        parser.addini(f"fakeaccel_{setting.name}", setting.help, _INI_TYPES.get(setting.kind), default=None)
     group.addoption(
         "--fakeaccel-leaks", action="store_true", help="fail tests that leave device memory behind"
     )
@@ -54,6 +57,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
                 item.add_marker(pytest.mark.skip(reason=f"the {name} marker needs pytest --fakeaccel"))
 
 
+def _ini(config: pytest.Config, name: str) -> object:
+    try:
+        return config.getini(f"fakeaccel_{name}")
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"fakeaccel_{name} is malformed: {error}") from None
+
+
 def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     if config.pluginmanager.has_plugin(_HOOKS):
         return
@@ -65,8 +75,8 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
             )
         return
     for each in SETTINGS:
-        if chosen[each.name] is None and (text := config.getini(f"fakeaccel_{each.name}")):
-            chosen[each.name] = each.parse(str(text))
+        if chosen[each.name] is None and (value := _ini(config, each.name)) not in (None, ""):
+            chosen[each.name] = each.parse(str(value))
     from fakeaccel._install import install_with
 
     try:

@@ -73,7 +73,11 @@ def idle(
             if attempt(0):
                 return True
             if timeout is not None and waited >= timeout:
-                return False
+                # The caller may be polling, in waits too short to reach `_GRACE`. One that does not wait at
+                # all may hold a lock, as an executor does.
+                if timeout > 0:
+                    job.pause(task)
+                return attempt(0)
             job.check(task)
             before = job.progress
             if not (helpers or outside) or waited > _GRACE or any(helper.awaited for helper in helpers):

@@ -22,7 +22,7 @@ def table(lines: Mapping[int, str] | Iterable[tuple[int, str]]) -> str:
     shared: dict[str, list[int]] = {}
     for rank, line in sorted(lines.items() if isinstance(lines, Mapping) else lines):
         shared.setdefault(line, []).append(rank)
-    rows = [(name_ranks(ranks), _agree(line, len(ranks))) for line, ranks in shared.items()]
+    rows = [(name_ranks(ranks), _agree(line, len(set(ranks)))) for line, ranks in shared.items()]
     width = max(len(names) for names, _ in rows[:_MAX_ROWS])
     text = [f"  {names:<{width}}  {line}" for names, line in rows[:_MAX_ROWS]]
     if len(rows) > _MAX_ROWS:

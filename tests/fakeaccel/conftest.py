@@ -48,18 +48,6 @@ def cli(fork_server, tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
-def write(tmp_path):
-    """Write a file under `tmp_path`, and return its name."""
-
-    def write(source, name="script.py"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(textwrap.dedent(source).lstrip("\n"))
-        return name
-
-    return write
-
-
-@pytest.fixture
 def run_program(cli, write):
     """Run a source text with `fakeaccel run`, which must succeed, and return what it printed."""
 

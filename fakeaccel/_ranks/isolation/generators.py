@@ -85,6 +85,6 @@ class _Generators(Swap):
 
 @patch("torch", "Ranks would draw from one stream of numbers, and reseed each other.", scope=Scope.JOB)
 def generators_of_each_rank(module: Any, change: Changes, job: Job) -> None:
-    job.parts[Isolation].swaps.append(_Generators())
+    job.parts[Isolation].swaps.insert(0, _Generators())  # early, as a factory of globals may draw
     for generator in ("torch", "random", "numpy.random"):
         change.note(f"the state of {generator}'s global generator")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from fakeaccel._errors import UsageError
 from fakeaccel._machine.parts import Process
@@ -20,9 +21,16 @@ from fakeaccel._registry import Changes
 _UNSET = object()
 
 
+# What a rank can only rebind. A bare `object()` marks "not set yet" by its identity.
+_SHARED = (type, FunctionType, ModuleType, enum.Enum)
+
+
 def _deep_copy(value: object) -> object:
-    """A bare `object()` marks "not set yet" by its identity, and a module is shared anyway."""
-    return value if type(value) is object or isinstance(value, ModuleType) else copy.deepcopy(value)
+    if type(value) is object or isinstance(value, _SHARED):
+        return value
+    if (copied := copy.deepcopy(value)) is value and hasattr(value, "__dict__"):
+        raise TypeError(f"a copy of this {type(value).__name__} is the same object")
+    return copied
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Globals(Swap):
         self._holders: list[object] = []
         self._names: list[str] = []
         self._makers: list[Callable[[], object]] = []  # of a process's first value
+        self._callers: dict[int, object] = {}  # the caller's value, where that is not made like a rank's
         self._missing: dict[str, RankLocal] = {}
         self._modules = len(sys.modules)  # when it last looked for those
         self._saved: dict[Process, list[object]] = {}
@@ -82,6 +91,14 @@ class Globals(Swap):
         self._names.append(name)
         return holder
 
+    def add_while_running(self, entry: RankLocal) -> None:
+        """Swap an existing global. The running rank gets its own value, and the caller keeps this one."""
+        position = len(self._names)
+        holder = self.add(entry, in_use=True)
+        if len(self._names) > position and entry.factory:
+            self._callers[position] = getattr(holder, entry.path[-1])
+            setattr(holder, entry.path[-1], entry.factory())
+
     def switch(self, old: Process, new: Process, keep: bool) -> None:
         if len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
@@ -92,7 +109,8 @@ class Globals(Swap):
         wanted = self._saved.setdefault(new, [])
         for position in range(len(wanted), len(current)):
             try:
-                wanted.append(self._makers[position]())
+                is_callers = new.rank is None and position in self._callers
+                wanted.append(self._callers[position] if is_callers else self._makers[position]())
             except Exception as error:  # between two turns there is no rank to raise it in
                 wanted.append(current[position])
                 self.on_error(error)

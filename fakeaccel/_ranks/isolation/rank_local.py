@@ -54,7 +54,7 @@ def _declare(entry: RankLocal) -> None:
         raise SettingsError(f"rank_local({entry.name!r}): {entry.module} has no attribute {missing!r}")
     if rank := current_rank():
         with LOCK:
-            rank.job.parts[Globals].add(entry, in_use=True)
+            rank.job.parts[Globals].add_while_running(entry)
     machine.parts[_Declared][entry.name] = entry
 
 

@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import fakeaccel
 from fakeaccel._settings import SETTINGS, Settings
 from tests.support import run_python
@@ -42,9 +44,12 @@ def test_a_bad_option_is_named(cli, write):
     )
 
 
-def test_pytest_has_an_option_and_a_setting_for_each(tmp_path):
+@pytest.mark.parametrize(
+    "table", ["tool.pytest.ini_options", "tool.pytest"][: 1 + (pytest.version_tuple >= (9,))]
+)
+def test_pytest_has_an_option_and_a_setting_for_each(tmp_path, table):
     (tmp_path / "pyproject.toml").write_text(
-        "[tool.pytest.ini_options]\nfakeaccel = true\nfakeaccel_device_count = 3\n"
+        f"[{table}]\nfakeaccel = true\nfakeaccel_device_count = 3\n"
         "fakeaccel_poison = false\nfakeaccel_profile = 'cuda'\n"
     )
     (tmp_path / "test_it.py").write_text(
@@ -69,3 +74,14 @@ def test_no_module_reads_the_identity_as_it_is_imported():
         assert torch.ones(1, device="acme").device.type == "acme"
         """
     )
+
+
+def test_a_keyword_wins_over_the_variable_while_torch_is_not_imported():
+    program = (
+        "import fakeaccel; fakeaccel.install(device_count=2); import torch; print(torch.hpu.device_count())"
+    )
+    assert run_python(program, env={"FAKEACCEL": "device_count=4"}).stdout == "2\n"
+
+
+def test_the_command_has_a_version(cli):
+    assert cli("--version").stdout == f"fakeaccel {fakeaccel.__version__}\n"

@@ -210,3 +210,15 @@ def test_a_rank_may_poll_with_a_sleep_of_any_name_or_age():
 def test_a_sleep_in_a_rank_refuses_what_pythons_does(seconds, error):
     with pytest.raises(error):
         fakeaccel.spawn(lambda rank: time.sleep(seconds))
+
+
+def test_a_rank_may_poll_in_an_event_loop():
+    ready = []
+
+    async def poll():
+        for _ in range(100):
+            if not ready:
+                await asyncio.sleep(0.002)
+        return bool(ready)
+
+    assert fakeaccel.spawn(lambda rank: ready.append(1) if rank else asyncio.run(poll())) == [True, None]

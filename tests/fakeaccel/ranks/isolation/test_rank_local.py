@@ -1,6 +1,7 @@
 import importlib
 import itertools
 import os
+import random
 import sys
 import textwrap
 import threading
@@ -158,3 +159,28 @@ def test_a_wrong_attribute_of_a_later_module_is_refused_at_its_import(library):
     fakeaccel.rank_local(f"{(name := library('cache = {}'))}:cahce")
     with pytest.raises(fakeaccel.FakeAccelError, match="has no attribute 'cahce'"):
         importlib.import_module(name)
+
+
+def test_a_factory_that_ranks_declare_serves_the_first_of_them_and_not_the_caller(library):
+    module = importlib.import_module(name := library("value = None"))
+
+    def body(rank):
+        fakeaccel.rank_local(f"{name}:value", factory=lambda: os.environ["RANK"])
+        return module.value
+
+    assert (fakeaccel.spawn(body, nprocs=3), module.value) == (["0", "1", "2"], None)
+
+
+def test_a_factory_draws_from_its_ranks_generator(library):
+    module = importlib.import_module(name := library("value = None"))
+    expected = fakeaccel.spawn(lambda rank: random.random())
+    fakeaccel.rank_local(f"{name}:value", factory=random.random)
+    assert fakeaccel.spawn(lambda rank: module.value) == expected
+
+
+@pytest.mark.parametrize("source", ["logging.getLogger('library')", "functools.cache(lambda: 1)"])
+def test_what_is_its_own_copy_is_refused(library, source):
+    importlib.import_module(name := library(f"import functools, logging; value = {source}"))
+    fakeaccel.rank_local(f"{name}:value")
+    with pytest.raises(fakeaccel.FakeAccelError, match="is the same object"):
+        fakeaccel.spawn(abs)
