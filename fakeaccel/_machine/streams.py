@@ -140,7 +140,7 @@ class Timeline:
         own = Mark({self: self.tick})
         for digit in reversed(self.path):
             own = Mark(None, {digit: own})
-        return self.seen | own
+        return self.seen | own if self.seen else own
 
     def wait(self, mark: Mark) -> None:
         """Order this stream's future work after `mark`."""

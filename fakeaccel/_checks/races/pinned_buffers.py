@@ -6,6 +6,7 @@ import bisect
 import copy
 import ctypes
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Iterator
@@ -179,13 +180,14 @@ class Buffer:
     def _is_untouched(self, transfer: Transfer) -> bool:
         now, span = transfer.bytes, transfer.span
         if transfer.writes:
-            return bool((now == transfer.poison).all())
+            return bool(now.min() == now.max() == transfer.poison)
         if hidden := [each for each in self.downloads(span) if each.armed]:
             now = now.copy()
             for each in hidden:
                 part = each.within(span)
                 now[part.span.start - span.start : part.span.stop - span.start] = part.values
-        return np.array_equal(now, transfer.values)
+        word = f"u{math.gcd(len(now), 8)}"  # wide words are the quickest to compare
+        return np.array_equal(now.view(word), transfer.values.view(word))
 
 
 def _overlapping(transfers: Iterator[Transfer], span: Span) -> list[Transfer]:
