@@ -80,6 +80,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if _HOMES[name] not in ("_errors", "_install"):
             importlib.import_module("torch")  # it may install the device, which needs our modules whole
+            importlib.import_module(f"{__name__}._install.requirements").check_torch()
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -28,8 +28,12 @@ def torch_release() -> TorchVersion:
     return TorchVersion(".".join(torch.__version__.split(".")[:2]))
 
 
+def torch_is_too_old() -> bool:
+    return bool(torch_release() < OLDEST)
+
+
 def check_torch() -> None:
-    if torch_release() < OLDEST:
+    if torch_is_too_old():
         raise UnsupportedError(
             f"fakeaccel needs torch {OLDEST} or newer, and this is torch {torch.__version__}"
         )

@@ -120,5 +120,5 @@ def _verdict(run: Run) -> Iterator[str]:
         )
         yield (
             f"{'OK' if run.succeeded else 'FAILED'}: {totals} in {run.seconds:.0f} s "
-            f"({about['device']}, {about['level']} level, torch {about['torch']})"
+            f"({about.get('device_name', about['device'])}, {about['level']} level, torch {about['torch']})"
         )

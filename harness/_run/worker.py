@@ -21,6 +21,7 @@ from harness._ranks.watchdog import START_LIMIT, watchdog
 from harness._run.messages import Listing, Manifest, Verdict
 from harness._run.options import Options
 from harness._run.worker_files import FATAL, WorkerFiles
+from harness._vendor.device import device_name
 from harness._vendor.targets import load_target
 
 if TYPE_CHECKING:
@@ -125,7 +126,11 @@ class Worker:
         tests = {item.nodeid: _listing(_entry_of(item)) for item in items}
         running = {test["id"] for test in tests.values()}
         return {
-            "about": {"device": self.harness.device_type, "torch": str(torch.__version__)},
+            "about": {
+                "device": self.harness.device_type,
+                "device_name": device_name(self.harness),
+                "torch": str(torch.__version__),
+            },
             "tests": tests,
             "gaps_elsewhere": {
                 e.id: [e.gap.pattern, e.gap.reason] for e in self.entries if e.gap and e.id not in running
