@@ -56,6 +56,7 @@ class Case:
     differentiable_part: Callable[[object], object] | None = None  # of the result
     finite_only: bool = False  # whether what becomes of NaN and infinity is left to the device
     targets: tuple[int, ...] = ()  # the operands that the call is meant to write
+    bare: bool = False  # whether its operands are copied as they are, with no layout and no guard values
 
     @classmethod
     def of(cls, args: Sequence[object], kwargs: Mapping[str, object] | None = None, **fields: Any) -> Case:

@@ -4,74 +4,91 @@ from __future__ import annotations
 
 import functools
 import unittest
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from harness._errors import Mismatch, headline
+from harness._errors import Mismatch, ReferenceFailed, headline
 from harness._inputs.case import DEVICE, Case, leaves
-from harness._inputs.observe import Observation, observe
+from harness._inputs.form_log import FailedCase, FormLog, forms_of
+from harness._inputs.observe import GRADIENT_FORMS, Observation, Site, observe
 from harness._inputs.operands import CPU
 from harness._inputs.rounding import densified, unexplained
 from harness._inputs.subject import Subject
 from harness._ranks.watchdog import watchdog
 from harness._testing.compare import check_metadata, check_values, far_apart, identical, widen
-from harness._testing.suite import Suite
+from harness._testing.suite import Suite, on_cpu
+from harness._vendor.preflight import device_works
+from harness._vendor.sides import device_side
 from harness._vendor.tolerances import EXACT, Tolerance
 
 
-class FailedCase(Mismatch):
-    """What went wrong, with the input that showed it."""
-
-    def __init__(self, symptom: str, detail: str, form: str, size: int, call: str) -> None:
-        super().__init__(symptom, detail)
-        self.args = symptom, detail, form, size, call
-        self.form, self.size, self.call = form, size, call
-        self.replay: Callable[[], object] | None = None
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}\nsmallest failing input ({self.form}): {self.call}"
-
-
-class _CaseSkipped(Exception):
+class CaseSkipped(Exception):
     """The case says nothing about the device."""
 
 
 def check_cases(suite: Suite, subject: Subject, cases: Iterable[Case], *, backward: bool = False) -> None:
-    """Try the cases from the smallest up, and raise for the first that fails."""
-    checked, reason = 0, "torch has no sample for it"
+    """Try each form's cases from the smallest up, until one fails. Raise for the most telling failure."""
+    trial, support = suite._trial, suite._support
+    bare = trial.basic or support.why_not("strided_views") is not None
+    site = Site(
+        suite.device,
+        functools.partial(device_side, suite.harness),
+        addresses=not bare and not support.why_not("storages"),
+        gradient_forms=tuple(form for form in GRADIENT_FORMS if not support.why_not_form(form)),
+    )
+    log, reason = FormLog(trial.excused), "torch has no sample for it"
     for case in sorted(cases, key=lambda case: case.size):
-        watchdog.note(functools.partial(case.describe, subject.name, values=False))
+        if (forms := forms_of(case)) in log.failures:
+            continue
         try:
-            _CaseCheck(suite, subject, case, backward).run()
-            checked += 1
-        except _CaseSkipped as skipped:
+            for form in () if trial.basic else forms:
+                if why := support.why_not_form(form):
+                    log.skipped.add(form)
+                    raise CaseSkipped(why)
+            check = CaseCheck(suite, subject, _bare(case) if bare else case, site, backward)
+            check.run()
+            log.passed.update(forms)
+        except CaseSkipped as skipped:
             reason = str(skipped)
+        except ReferenceFailed:
+            raise
         except Exception as error:
-            symptom, detail = (
-                (error.symptom, error.detail) if isinstance(error, Mismatch) else (headline(error), "")
-            )
-            failure = FailedCase(symptom, detail, case.form, case.size, case.describe(subject.name))
-            failure.replay = functools.partial(observe, subject, case, suite.device, backward=backward)
-            raise failure from (None if isinstance(error, Mismatch) else error)
-    if not checked:
+            log.failures[forms] = check.failure(error)
+            if not isinstance(error, Mismatch) and not device_works(suite.harness):
+                raise log.failures[forms] from error
+    trial.forms = log.outcomes()
+    if (failure := log.main_failure()) is not None:
+        raise failure
+    if not log.passed:
         raise unittest.SkipTest(reason)
 
 
-class _CaseCheck:
-    def __init__(self, suite: Suite, subject: Subject, case: Case, backward: bool) -> None:
-        self.suite, self.subject, self.case, self.backward = suite, subject, case, backward
+def _bare(case: Case) -> Case:
+    with on_cpu("building the inputs"):
+        return densified(case).replace(bare=True)
+
+
+class CaseCheck:
+    """One case, on CPU and on the device."""
+
+    def __init__(self, suite: Suite, subject: Subject, case: Case, site: Site, backward: bool) -> None:
+        self.suite, self.subject, self.case, self.site, self.backward = suite, subject, case, site, backward
+        self.host = Site(gradient_forms=site.gradient_forms)
         self.written: list[int] = []
+        self.result_count = 0  # of the values that are compared, before the operands that the op updates
+        self.looking_at: tuple[str, int] | None = None  # what is being compared, and its index
 
     def run(self) -> None:
         case = self.case
+        watchdog.note(functools.partial(case.describe, self.subject.name, values=False))
         self._require([operand.values for operand in case.operands], leaves((case.args, case.kwargs)))
         state = torch.get_rng_state()
         try:
-            expected = self._observe(case, CPU)
+            expected = self._observe(case, self.host)
         except Exception as error:
-            raise _CaseSkipped(f"CPU refuses it ({headline(error)})") from None
+            raise CaseSkipped(f"CPU refuses it ({headline(error)})") from None
         self._require(expected.outputs)
         random = not torch.equal(state, torch.get_rng_state())
         # A draw may leave its target as it was, by chance.
@@ -81,12 +98,30 @@ class _CaseCheck:
             for index, memory in enumerate(expected.memories)
             if index in case.targets or index in returned or not _intact(memory, case, index)
         ]
+        if self.suite._trial.before_case:
+            self.suite._trial.before_case(self)
         try:
             self._compare(expected, random)
         except Exception:
+            looking_at = self.looking_at
             if not self._cpu_is_reliable(expected, random):
-                raise _CaseSkipped("CPU mishandles it") from None
+                raise CaseSkipped("CPU mishandles it") from None
+            self.looking_at = looking_at
             raise
+
+    def replay(self) -> None:
+        self._observe(self.case, self.site)
+
+    def failure(self, error: Exception) -> FailedCase:
+        case = self.case
+        symptom, detail = (
+            (error.symptom, error.detail) if isinstance(error, Mismatch) else (headline(error), "")
+        )
+        failure = FailedCase(symptom, detail, case.form, case.size, case.describe(self.subject.name))
+        failure.check = self
+        failure.__cause__ = None if isinstance(error, Mismatch) else error
+        failure.compared = error.compared if isinstance(error, Mismatch) else None
+        return failure
 
     def _cpu_is_reliable(self, expected: Observation, random: bool) -> bool:
         """Whether CPU is right about this case. Some of its kernels mistake an awkward layout too."""
@@ -97,7 +132,7 @@ class _CaseCheck:
             self._check_memory(expected)
             if not (random or self.subject.uninitialised or self.subject.sees_memory):
                 plain = densified(case)
-                wanted = self._results(plain, self._observe(plain, CPU))
+                wanted = self._results(plain, self._observe(plain, self.host))
                 return not any(map(self._clearly_differ, self._results(case, expected), wanted))
         except Mismatch:
             return False
@@ -114,21 +149,32 @@ class _CaseCheck:
         return bool(far_apart(one, other, self._tolerance(one.dtype), slack).any())
 
     def _compare(self, expected: Observation, random: bool) -> None:
-        if random:
-            self.suite._seed(self.case.size)
-        actual = self._observe(self.case, self.suite.device)
+        basic = self.suite._trial.basic
+        repeats = random and not basic and self._seed()
+        actual = self._observe(self.case, self.site)
 
+        self.looking_at = "output", 0
         self._check_structure(actual, expected)
         if self.subject.uninitialised:
             return
-        self._check_memory(actual)
-        if random:
+        if not basic:
+            self._check_memory(actual)
+        if repeats:
             self._check_repeats(actual)
-        else:
+        elif not random:
             self._check_values(actual, expected)
+        self._check_targets(actual, expected)
 
-    def _observe(self, case: Case, device: torch.device) -> Observation:
-        return observe(self.subject, case, device, backward=self.backward)
+    def _seed(self) -> bool:
+        """Seed the device, if it has a way."""
+        if self.site.device.type != "cpu" and not hasattr(self.suite.module, "manual_seed_all"):
+            return False
+        with self.site.context():
+            self.suite._seed(self.case.size)
+        return True
+
+    def _observe(self, case: Case, site: Site) -> Observation:
+        return observe(self.subject, case, site, backward=self.backward)
 
     def _require(self, *groups: Iterable[object]) -> None:
         support = self.suite._support
@@ -136,10 +182,10 @@ class _CaseCheck:
             if isinstance(item, torch.Tensor) and item.layout is not torch.strided:
                 feature = "sparse" if item.is_sparse else "sparse_compressed"
                 if reason := support.why_not(feature):
-                    raise _CaseSkipped(reason)
+                    raise CaseSkipped(reason)
             dtype = item.dtype if isinstance(item, torch.Tensor) else item
             if isinstance(dtype, torch.dtype) and not support.may_use(dtype):
-                raise _CaseSkipped(support.why_not(dtype))
+                raise CaseSkipped(support.why_not(dtype))
 
     def _name(self, index: int) -> str:
         if self.backward:
@@ -157,14 +203,17 @@ class _CaseCheck:
             not operand.on_host for operand in case.operands
         )
         for index, (got, wanted) in enumerate(zip(actual.outputs, expected.outputs, strict=True)):
-            name = self._name(index)
-            if type(got) is not type(wanted):
+            name, self.looking_at = self._name(index), ("output", index)
+            tensors = isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor)
+            if not tensors and type(got) is not type(wanted):
                 raise Mismatch("wrong result", f"{name} is a {type(got)}, and should be a {type(wanted)}")
             if not isinstance(got, torch.Tensor):
                 continue
             check_metadata(got, wanted, name)
-            if on_device and actual.devices[index] != device:
+            if on_device and not _same_place(actual.devices[index], device):
                 raise Mismatch("wrong device", f"{name} is on {actual.devices[index]}, not on {device}")
+            if not self.site.addresses:
+                continue
             view, right = actual.views[index], expected.views[index]
             if view != right and not (view and right and not case.operands[right.operand].guarded):
                 raise Mismatch("wrong aliasing", f"{name} is {view or 'new'}, and should be {right or 'new'}")
@@ -173,7 +222,7 @@ class _CaseCheck:
         for index, (operand, memory) in enumerate(zip(self.case.operands, actual.memories, strict=True)):
             if memory is None or not operand.guarded or _intact(memory, self.case, index):
                 continue
-            outside = operand.outside()
+            outside, self.looking_at = operand.outside(), ("operand", index)
             if memory.shape != outside.shape or not identical(
                 widen(memory)[outside], widen(operand.memory)[outside]
             ):
@@ -181,12 +230,22 @@ class _CaseCheck:
             if index not in self.written:
                 raise Mismatch("changed input", f"t{index} was overwritten")
 
+    def _check_targets(self, actual: Observation, expected: Observation) -> None:
+        """Where aliasing cannot be seen, a tensor that the op is to write must hold what the op returned."""
+        for index, view in enumerate(expected.views if actual.targets else ()):
+            if view and view.operand in actual.targets:
+                target, name = actual.targets[view.operand], f"t{view.operand} after the call"
+                self.looking_at = "target", view.operand
+                check_metadata(target, actual.outputs[index], name)
+                check_values(target, actual.outputs[index], EXACT, name)
+
     def _check_repeats(self, first: Observation) -> None:
         """Random values cannot be CPU's. The random suite tests how they are distributed."""
-        self.suite._seed(self.case.size)
-        second = self._observe(self.case, self.suite.device)
+        self._seed()
+        second = self._observe(self.case, self.site)
         for index, (one, other) in enumerate(zip(first.outputs, second.outputs, strict=True)):
             if isinstance(one, torch.Tensor):
+                self.looking_at = "repeat", index
                 name = f"{self._name(index)} of a second call from the same seed"
                 check_values(other, one, self._tolerance(one.dtype).times(8), name)
 
@@ -196,13 +255,21 @@ class _CaseCheck:
         if self.subject.canonical and not self.backward:
             before = [operand.effective_values() for operand in case.operands]
             outputs = self.subject.canonical(*case.bind(before, CPU), outputs)
-        memories = [(case.operands[i], seen.memories[i]) for i in self.written if i not in case.targets]
+        memories = [(case.operands[i], seen.memories[i]) for i in self.updated]
         return [*outputs, *(operand.view(memory) for operand, memory in memories if memory is not None)]
 
+    @property
+    def updated(self) -> list[int]:
+        """The operands that the op writes but does not return, such as running statistics."""
+        return [index for index in self.written if index not in self.case.targets]
+
     def _check_values(self, actual: Observation, expected: Observation) -> None:
-        results = zip(self._results(self.case, actual), self._results(self.case, expected), strict=True)
+        right = self._results(self.case, expected)
+        self.result_count = len(right) - len(self.updated)
+        results = zip(self._results(self.case, actual), right, strict=True)
         for index, (got, wanted) in enumerate(results):
             name = self._name(index) if index < len(actual.outputs) else "an operand that the op updates"
+            self.looking_at = "result", index
             if isinstance(wanted, torch.Tensor):
                 excuse = functools.partial(self._unexplained, index, got, wanted)
                 check_values(got, wanted, self._tolerance(wanted.dtype), name, excuse)
@@ -232,12 +299,17 @@ class _CaseCheck:
 
         def rerun(case: Case) -> torch.Tensor | None:
             try:
-                result: torch.Tensor = self._results(case, self._observe(case, CPU))[index]
+                result: torch.Tensor = self._results(case, self._observe(case, self.host))[index]
             except Exception:
                 return None
             return result if result.shape == wanted.shape else None
 
         return wrong & unexplained(self.subject, self.case, rerun, got, wanted, self._tolerance(wanted.dtype))
+
+
+def _same_place(found: torch.device | None, device: torch.device) -> bool:
+    """A backend with one device may give it no index."""
+    return found == device or (found is not None and found.index is None and found.type == device.type)
 
 
 def _intact(memory: torch.Tensor | None, case: Case, index: int) -> bool:

@@ -20,7 +20,7 @@ _GUARD_LENGTH = 40  # longer than the overrun of a kernel that works in blocks o
 
 class Placed(NamedTuple):
     tensor: torch.Tensor
-    memory: torch.Tensor | None  # its whole storage, flat; None for a sparse tensor
+    memory: torch.Tensor | None  # its whole storage, flat; None for a sparse or a bare tensor
 
 
 class Operand:
@@ -87,11 +87,21 @@ class Operand:
             size > 1 and not step for size, step in zip(self.values.shape, self.layout.strides, strict=True)
         )
 
-    def place(self, device: torch.device) -> Placed:
-        device = CPU if self.on_host else device
+    def source(self, bare: bool = False) -> torch.Tensor:
+        """The CPU tensor that `place` copies."""
         if not self.dense:
-            return Placed(self.values.to(device, copy=True).requires_grad_(self.requires_grad), None)
-        memory = self.memory.to(device, copy=True)
+            return self.values
+        return self._bare_values if bare else self.memory
+
+    @functools.cached_property
+    def _bare_values(self) -> torch.Tensor:
+        return self.effective_values().clone(memory_format=torch.contiguous_format)
+
+    def place(self, device: torch.device, bare: bool = False) -> Placed:
+        """A `bare` one is a contiguous copy of the values, which asks nothing of the device's views."""
+        memory = self.source(bare).to(CPU if self.on_host else device, copy=True)
+        if bare or not self.dense:
+            return Placed(memory.requires_grad_() if self.requires_grad else memory, None)
         tensor = self.view(memory)
         return Placed(tensor.detach().requires_grad_() if self.requires_grad else tensor, memory)
 

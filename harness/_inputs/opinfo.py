@@ -139,6 +139,7 @@ def _unseeded(fn: Callable[..., object]) -> Callable[..., object]:
         finally:
             names["wrapper_set_seed"] = seeded
 
+    call.__wrapped__ = fn  # type: ignore[attr-defined]
     return call
 
 

@@ -27,9 +27,9 @@ _FORMS = (
 )
 
 
-def with_outs(subject: Subject, cases: Iterable[Case]) -> Iterator[Case]:
+def with_outs(subject: Subject, cases: Iterable[Case], *, plain: bool = False) -> Iterator[Case]:
     """Each case with tensors to write its results to. Their forms take turns."""
-    forms = itertools.cycle([*_FORMS[:3], *shuffled(_FORMS[3:])])
+    forms = itertools.cycle(["contiguous"] if plain else [*_FORMS[:3], *shuffled(_FORMS[3:])])
     for case in cases:
         try:
             args, kwargs = case.bind([operand.place(CPU).tensor for operand in case.operands], CPU)

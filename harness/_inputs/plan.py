@@ -8,8 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from harness._inputs.case import Case
+from harness._inputs.form_log import forms_of
 from harness._inputs.forms import LAYOUT_FORMS, VALUE_FORMS, Form, shuffled
 from harness._inputs.subject import Subject
+from harness._vendor.form_names import PLAIN
 
 _MAX_BASES = 16  # samples from which the awkward forms are made
 
@@ -46,6 +48,13 @@ def plan(
         if tried == depth.forms:
             break
     return cases
+
+
+def plainest(subject: Subject, samples: Sequence[Case]) -> list[Case]:
+    """The few samples of the basic level. Each new shape may cost a device a compilation."""
+    plain = [case for case in shuffled(samples) if forms_of(case) == (PLAIN,)]
+    plain.sort(key=lambda case: bool(case.operands) and case.operands[0].values.numel() <= 3)
+    return plain[: 2 if subject.hand_written else 1] or sorted(samples, key=lambda case: case.size)[-1:]
 
 
 def _variants(subject: Subject, bases: Sequence[Case], form: Form) -> Iterator[Case]:

@@ -10,13 +10,12 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
 import unittest
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from harness._errors import headline
+from harness._errors import headline, text_of, trace
 from harness._ranks.watchdog import START_LIMIT, watchdog
 
 PROCESS_NAME = "harness-rank"
@@ -54,13 +53,13 @@ def _answer(pipe: Connection, fn: Callable[..., object], *args: object) -> None:
     try:
         pipe.send((fn(*args), None, ""))
     except BaseException as error:
-        pipe.send((None, _picklable(error), traceback.format_exc()))
+        pipe.send((None, _picklable(error), trace(error)))
 
 
 def _picklable(error: BaseException) -> BaseException:
     """`error`, or a stand-in if it would not survive the pipe or would end the parent."""
     if type(error).__name__ == "Skipped":  # pytest's
-        return unittest.SkipTest(str(error))
+        return unittest.SkipTest(text_of(error))
     with contextlib.suppress(Exception):
         if isinstance(copy := pickle.loads(pickle.dumps(error)), Exception):
             return copy

@@ -6,12 +6,26 @@ import collections
 import dataclasses
 import json
 from collections.abc import Iterable
+from typing import NamedTuple
+
+from harness._errors import GAP_CLOSED
 
 OUTCOMES = ("passed", "failed", "crashed", "timed_out", "known_gap", "skipped", "not_run")
 FAILURES = ("failed", "crashed", "timed_out")
 
-_FORMAT = 1
+SUPPORT = ("missing", "fallback", "composite", "native", "untried")
+
+FORMAT = 1
 _MANY = 8  # kernels that fail alike are unlikely to be as many separate bugs
+
+
+class OpSupport(NamedTuple):
+    """How a device provides one of torch's ops."""
+
+    op: str
+    support: str
+    models: str  # the common ones that use it
+    note: str = ""
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,12 +43,18 @@ class Result:
     input: str = ""  # the smallest that failed
     form: str = ""  # what was awkward about that input
     size: int = 0  # and its number of elements
+    forms: dict[str, str] = dataclasses.field(default_factory=dict)  # the outcome of each
     details: str = ""
     repeat: str = ""
 
     @property
     def suite(self) -> str:
         return self.id.partition("/")[0]
+
+    @property
+    def closes_gap(self) -> bool:
+        """Whether it counts as failed only because a known gap has passed."""
+        return self.outcome == "failed" and self.message.startswith(GAP_CLOSED)
 
     def as_json(self) -> dict[str, object]:
         fields = {name: getattr(self, name) for name in self.__slots__ if not name.startswith("gap")}
@@ -48,6 +68,9 @@ class Run:
     seconds: float = 0.0
     stopped: str = ""  # why it ended early
     gaps_elsewhere: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # by id: pattern, reason
+    gaps: dict[str, str] = dataclasses.field(default_factory=dict)  # by pattern, if it matches any test
+    gaps_are_known: bool = False  # whether a worker got as far as reading them
+    coverage: list[OpSupport] = dataclasses.field(default_factory=list)
 
     @property
     def succeeded(self) -> bool:
@@ -85,7 +108,7 @@ class Run:
 
     def as_json(self) -> dict[str, object]:
         return {
-            "format": _FORMAT,
+            "format": FORMAT,
             **self.about,
             "seconds": round(self.seconds, 1),
             "stopped": self.stopped or None,
@@ -94,6 +117,7 @@ class Run:
                 {"cause": cause, "ids": [r.id for r in group]} for cause, group in self.by_cause().items()
             ],
             "results": [result.as_json() for result in self.results],
+            **({"coverage": [row._asdict() for row in self.coverage]} if self.coverage else {}),
         }
 
 

@@ -1,16 +1,14 @@
-"""A run as text: the progress bar, the failures by cause, and the scorecard."""
+"""A run as text: the failures by cause, the forms of inputs, and the scorecard."""
 
 from __future__ import annotations
 
 import collections
 import re
-import shutil
 import textwrap
-import time
 from collections.abc import Iterator
-from typing import TextIO
 
-from harness._report.results import FAILURES, OUTCOMES, Result, Run, count
+from harness._errors import MAX_LINE, clip
+from harness._report.results import OUTCOMES, Run, count
 
 _MAX_CAUSES = 30
 _MAX_REASONS = 8
@@ -18,48 +16,24 @@ _MAX_STACK = 14  # lines
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class ProgressBar:
-    """One line that rewrites itself, if the stream is a terminal."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream if stream.isatty() else None
-        self._done = self._failed = 0
-        self._drawn = 0.0
-        self._draw("loading the device")
-
-    def __call__(self, run: Run, result: Result | None) -> None:
-        self._done += result is not None
-        self._failed += result is not None and result.outcome in FAILURES
-        total = len(run.results)
-        if total and (time.monotonic() - self._drawn > 0.1 or self._done in (0, total)):
-            bar = ("#" * (30 * self._done // total)).ljust(30, "-")
-            now = result.suite if result else ""
-            self._draw(f"[{bar}] {self._done}/{total} {self._done / total:.0%}  {self._failed} failed  {now}")
-
-    def close(self) -> None:
-        self._draw("")
-
-    def _draw(self, line: str) -> None:
-        self._drawn = time.monotonic()
-        if self._stream:
-            self._stream.write(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}")
-            self._stream.flush()
-
-
 def to_text(run: Run) -> str:
     sections = [
         _failures(run),
         _reasons(run, "known_gap", "Known gaps"),
         _reasons(run, "skipped", "Skipped"),
+        _forms(run),
         _scorecard(run),
         _verdict(run),
     ]
-    text = "\n\n".join(filter(None, map("\n".join, sections)))
-    # A vendor's message may hold anything, such as an escape sequence.
+    return printable("\n\n".join(filter(None, map("\n".join, sections))))
+
+
+def printable(text: str) -> str:
+    """A vendor's message may hold anything, such as an escape sequence."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def _plural(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
@@ -69,14 +43,19 @@ def _failures(run: Run) -> Iterator[str]:
         yield "Failures, by likely cause"
     for number, (cause, results) in enumerate(groups[:_MAX_CAUSES], start=1):
         first = results[0]
-        yield f"\n{number}. {cause} ({_plural(len(results), 'test')})"
+        yield f"\n{number}. {clip(cause, MAX_LINE)} ({plural(len(results), 'test')})"
         lines = [f"{first.id}: {first.message}"]
         if first.input:
             lines.append(
                 f"{'smallest failing' if first.outcome == 'failed' else 'last'} input: {first.input}"
             )
+        for outcome, title in (("failed", "forms that fail"), ("passed", "forms that pass")):
+            if len(first.forms) > 1 and (
+                forms := [f for f, found in first.forms.items() if found == outcome]
+            ):
+                lines.append(f"{title}: {', '.join(forms)}")
         if first.outcome != "failed":
-            lines += first.details.splitlines()[-_MAX_STACK:]
+            lines += [clip(line, MAX_LINE) for line in first.details.splitlines()[-_MAX_STACK:]]
         lines.append(f"repeat: {first.repeat}")
         if others := [result.id for result in results[1:]]:
             lines.append(
@@ -84,7 +63,7 @@ def _failures(run: Run) -> Iterator[str]:
             )
         yield textwrap.indent("\n".join(lines), "   ")
     if rest := groups[_MAX_CAUSES:]:
-        yield f"\n... and {_plural(len(rest), 'more cause')}. --html and --json list them all."
+        yield f"\n... and {plural(len(rest), 'more cause')}. --html and --json list them all."
 
 
 def _reasons(run: Run, outcome: str, title: str) -> Iterator[str]:
@@ -94,7 +73,21 @@ def _reasons(run: Run, outcome: str, title: str) -> Iterator[str]:
     for reason, number in reasons.most_common(_MAX_REASONS):
         yield f"{number:7}  {textwrap.shorten(reason, 150)}"
     if rest := reasons.most_common()[_MAX_REASONS:]:
-        yield f"{sum(number for _, number in rest):7}  for {_plural(len(rest), 'other reason')}"
+        yield f"{sum(number for _, number in rest):7}  for {plural(len(rest), 'other reason')}"
+
+
+def _forms(run: Run) -> Iterator[str]:
+    """How many tests each form passed in, unless every one passed wherever it was tried."""
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for result in run.results:
+        for form, outcome in result.forms.items():
+            counts[form][outcome] += 1
+    if len(counts) < 2 or not any(each["failed"] or each["known_gap"] for each in counts.values()):
+        return
+    columns, width = ("passed", "failed", "known_gap", "skipped"), max(map(len, counts))
+    yield "form".ljust(width) + "".join(f"  {outcome}" for outcome in columns)
+    for form, found in sorted(counts.items(), key=lambda item: (-item[1]["failed"], item[0])):
+        yield form.ljust(width) + "".join(f"{found[each] or '.':>{len(each) + 2}}" for each in columns)
 
 
 def _scorecard(run: Run) -> Iterator[str]:

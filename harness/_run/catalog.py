@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import fnmatch
 import inspect
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -12,6 +15,7 @@ import torch
 
 from harness import suites
 from harness._errors import HarnessError
+from harness._run.options import LEVELS
 from harness._testing.entry import Entry
 from harness._testing.suite import Suite
 from harness._vendor import gaps
@@ -21,7 +25,29 @@ from harness._vendor.features import check_unsupported
 from harness._vendor.support import support_of
 from harness._vendor.tolerances import dtype_name
 
-LEVELS = ("quick", "full")
+# Beside the ops and the vendor's own suites. None of these needs a view, a storage or the device's module.
+_BASIC = re.compile(
+    "|".join(
+        map(
+            fnmatch.translate,
+            [
+                "registration/device_string",
+                "factories/constants/float32",
+                "factories/from_python/float32",
+                "copies/round_trip/*",
+                "modules/forward/nn.Linear/float32",
+                "modules/forward/nn.Conv2d/float32",
+                "modules/forward/nn.*Norm/float32",
+                "modules/forward/nn.BatchNorm2d/float32",
+                "modules/forward/nn.Embedding/float32",
+                "modules/forward/nn.LSTM/float32",
+                "modules/forward/nn.TransformerEncoderLayer/float32",
+                "training/first_steps_match_cpu/mlp",
+            ],
+        )
+    )
+)
+_BASIC_VARIANTS = ("add", "mul", "div.no_rounding_mode", "mm", "sum", "tanh", "softmax", "nn.functional.relu")
 
 
 def suites_of(harness: DeviceHarness) -> list[type[Suite]]:
@@ -63,15 +89,30 @@ def catalog(
     declared, files = _declared_gaps(type(harness))
     for path in [*files, *more_gaps]:
         declared += gaps.read(path) if path.exists() or not rewriting else []
-    for test_id, gap in gaps.assign(declared, list(entries), drop_stale=rewriting).items():
-        entries[test_id].gap = gap
+    for test_id, found in gaps.assign(declared, list(entries), drop_stale=rewriting).items():
+        entries[test_id].gaps = found
     return list(entries.values())
 
 
 def at_level(entries: Sequence[Entry], level: str) -> list[Entry]:
     if level not in LEVELS:
-        raise HarnessError(f"the level must be {' or '.join(LEVELS)}, not {level!r}")
-    return [entry for entry in entries if entry.quick or level == "full"]
+        raise HarnessError(f"the level must be basic, quick or full, not {level!r}")
+    chosen = [entry for entry in entries if entry.quick or level == "full"]
+    return as_at_level(list(filter(_is_basic, chosen)) if level == "basic" else chosen, level)
+
+
+def as_at_level(entries: Sequence[Entry], level: str) -> list[Entry]:
+    """The same tests, to be run as that level runs them."""
+    return [dataclasses.replace(entry, basic=True) if level == "basic" else entry for entry in entries]
+
+
+def _is_basic(entry: Entry) -> bool:
+    if entry.suite.name == "ops" and "op" in entry.params:
+        if entry.params.get("dtype") is not torch.float32:
+            return False
+        return entry.method == "test_forward" or entry.params["op"] in _BASIC_VARIANTS
+    built_in = any(entry.suite.name == suite.name for suite in suites._IN_ORDER)
+    return not built_in or _BASIC.match(entry.id) is not None
 
 
 def _declared_gaps(cls: type[DeviceHarness]) -> tuple[list[gaps.Gap], list[Path]]:

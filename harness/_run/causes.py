@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,14 +13,17 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness._errors import GAP_CLOSED, Mismatch, headline
+from harness._errors import GAP_CLOSED, Mismatch, ReferenceFailed, headline, without_addresses
 from harness._inputs.case import leaves, map_leaves
-from harness._inputs.check import FailedCase
+from harness._inputs.check import CaseCheck
+from harness._inputs.form_log import FailedCase
 from harness._inputs.operands import CPU
+from harness._ranks.watchdog import watchdog
 from harness._testing.compare import far_apart, identical
 from harness._testing.entry import Entry
 from harness._testing.execute import execute
 from harness._vendor.device import DeviceHarness
+from harness._vendor.sides import device_side
 from harness._vendor.support import support_of
 from harness._vendor.tolerances import dtype_name
 
@@ -33,23 +37,33 @@ def likely_cause(harness: DeviceHarness, entry: Entry, error: BaseException) -> 
     """A description that is the same for every failure with this cause."""
     if isinstance(error, Mismatch) and error.symptom == GAP_CLOSED:
         return "known gaps that now pass"
+    if isinstance(error, ReferenceFailed):
+        return evident_cause(entry, error)
     for dtype in (torch.float32, entry.params.get("dtype")):
         if isinstance(dtype, torch.dtype) and (cause := _broken_transfer(harness, dtype)):
             return cause
 
-    replay = getattr(error, "replay", None)
-    if replay is None and entry.suite._replayable and not entry.ranks:
+    replay: Callable[[], object] | None = None
+    if isinstance(error, FailedCase) and isinstance(error.check, CaseCheck):
+        replay = error.check.replay
+    elif entry.suite._replayable and not entry.ranks:
         replay = functools.partial(execute, harness, entry)
-    if replay is not None and (cause := _first_wrong_kernel(harness, replay)):
-        return cause
+    # Kernels are checked on copies of their operands' whole storages.
+    if replay is None or any(map(support_of(harness).why_not, ("storages", "strided_views"))):
+        return evident_cause(entry, error)
+    return _first_wrong_kernel(harness, replay) or evident_cause(entry, error)
 
+
+def evident_cause(entry: Entry, error: BaseException) -> str:
+    """What the failure itself says of its cause, without the device's help."""
     raised = error.__cause__ if isinstance(error, FailedCase) else error
     if raised is not None and not isinstance(raised, AssertionError):
-        return re.sub(r"(?<![\w.])-?\d+(\.\d+)?", "N", headline(raised).split(". ")[0])[:160]
+        sentence = without_addresses(headline(raised).split(". ")[0])
+        return re.sub(r"(?<![\w.])(?!0x)-?\d+(\.\d+)?", "N", sentence)[:160]
     symptom = error.symptom if isinstance(error, Mismatch) else "a failed assertion"
     if isinstance(error, FailedCase):
-        return f"{entry.params['op']}: {symptom}"
-    return f"{'/'.join(entry.id.split('/')[:2])}: {symptom.partition(':')[0]}"
+        return f"{entry.params['op']}: {without_addresses(symptom)}"
+    return f"{'/'.join(entry.id.split('/')[:2])}: {without_addresses(symptom).partition(':')[0]}"
 
 
 @functools.cache
@@ -59,16 +73,18 @@ def _broken_transfer(harness: DeviceHarness, dtype: torch.dtype) -> str | None:
     try:
         for size in (1, 33, 120, 1025):
             values = (torch.arange(1, size + 1) % 100 / 3).to(dtype)
-            if not identical(values.to(harness.device).cpu(), values):
+            with device_side(harness):
+                back = values.to(harness.device).cpu()
+            if back.dtype != dtype or not identical(back, values):
                 return f"copy: {what} change on their way to the device and back"
     except Exception as error:
-        return f"copy: {what} cannot go to the device and back ({headline(error)[:100]})"
+        return f"copy: {what} cannot go to the device and back ({without_addresses(headline(error))[:100]})"
     return None
 
 
 def _first_wrong_kernel(harness: DeviceHarness, replay: Callable[[], object]) -> str | None:
     checker = _KernelChecker(harness)
-    with contextlib.suppress(Exception), checker:
+    with contextlib.suppress(Exception, SystemExit), checker:
         replay()
     return checker.cause
 
@@ -90,6 +106,7 @@ class _KernelChecker(TorchDispatchMode):
         self.device = harness.device
         self.tolerances = support_of(harness).tolerances
         self.cause: str | None = None
+        self.deadline = time.monotonic() + watchdog.limit / 2  # past the limit, this process would be ended
 
     def __torch_dispatch__(
         self,
@@ -98,6 +115,8 @@ class _KernelChecker(TorchDispatchMode):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
         call, name = (tuple(args), kwargs or {}), func.overloadpacket.__name__.rstrip("_")
         if self.cause or not any(map(self._on_device, leaves(call))) or not _comparable(func, name, call):
             return func(*call[0], **call[1])

@@ -1,95 +1,106 @@
-"""The command line."""
+"""The commands."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import importlib.util
-import math
 import os
-import re
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
 
-from harness._errors import NEEDS_EXTRA, HarnessError
-from harness._ranks.watchdog import DEFAULT_LIMIT
-from harness._report.results import Run
+from harness._errors import NEEDS_EXTRA, HarnessError, headline
+from harness._report import changes, combine, op_coverage, stored, terminal
+from harness._report.results import Result, Run, to_json
+from harness._run import child
+from harness._run.arguments import parser
 from harness._run.options import Options
 
-_NEEDED = ("pytest", "xdist", "expecttest", "faker")
-_MAX_DEFAULT_WORKERS = 4  # each holds a context on the device
+if TYPE_CHECKING:
+    from harness._report.files import Output
+
+_NEEDED = ("pytest", "xdist", "expecttest", "faker", "tomlkit", "tqdm")
+_SAVE_EVERY = 60.0  # seconds
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 if nothing unexpected happened, 1 if something did, and 2 for a wrong call."""
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
+    commands = {"run": _run, "merge": _merge, "compare": _compare, "repro": _repro, "coverage": _coverage}
     try:
-        return 0 if _run(arguments).succeeded else 1
+        if missing := [module for module in _NEEDED if importlib.util.find_spec(module) is None]:
+            raise HarnessError(NEEDS_EXTRA.format(missing[0]))
+        with _interrupts(signal.default_int_handler):
+            return commands[arguments.command](arguments)
     except HarnessError as error:
-        print(f"harness: {error}", file=sys.stderr)
+        _complain(str(error))
         return 2
     except KeyboardInterrupt:
-        print("harness: interrupted", file=sys.stderr)
+        _complain("interrupted")
         return 1
 
 
-def _run(arguments: argparse.Namespace) -> Run:
-    if missing := [module for module in _NEEDED if importlib.util.find_spec(module) is None]:
-        raise HarnessError(NEEDS_EXTRA.format(missing[0]))
+def _run(arguments: argparse.Namespace) -> int:
+    earlier = _to_resume(arguments) if arguments.resume else None
+    outputs = _checked_outputs(arguments, arguments.gaps)
+    if earlier is None:
+        run = _tested(arguments, None)
+    elif arguments.write_gaps or any(result.outcome == "not_run" for result in earlier.results):
+        run = combine.resumed(earlier, _tested(arguments, earlier))
+    else:
+        run = earlier
+    if not run.results or not run.gaps_are_known:  # then the earlier gaps would be lost
+        outputs = [output for output in outputs if output.path is not arguments.write_gaps]
+    if arguments.html and run.results and not run.stopped and not run.coverage and run is not earlier:
+        _save(arguments.json, run)
+        try:
+            run.coverage = child.coverage(arguments.target, arguments.timeout, thorough=False)
+        except (Exception, KeyboardInterrupt) as error:
+            _complain(f"the HTML report will lack the coverage of ops: {headline(error)}")
+    return _publish(outputs, run)
 
-    from harness._report import gap_file, junit, page, results, terminal
+
+def _to_resume(arguments: argparse.Namespace) -> Run:
+    earlier = stored.read(arguments.resume)
+    stored.require_alike(arguments.resume, earlier, arguments.target, arguments.level, "this run")
+    if not earlier.results:
+        raise HarnessError(f"{arguments.resume} lists no test, so there is nothing to resume")
+    return earlier
+
+
+def _tested(arguments: argparse.Namespace, earlier: Run | None) -> Run:
+    from harness._report.progress import ProgressBar
     from harness._run import controller
 
-    wanted = {
-        results.to_json: arguments.json,
-        junit.to_junit: arguments.junit,
-        page.to_html: arguments.html,
-        gap_file.to_gaps: arguments.write_gaps,
-    }
-    reports = {render: path for render, path in wanted.items() if path}
-    for path in reports.values():
-        _check_writable(path)
+    bar, saved = ProgressBar(sys.stderr), time.monotonic()
 
-    bar = terminal.ProgressBar(sys.stderr)
-    try:
-        with _handling(signal.SIGTERM, signal.default_int_handler):  # as at a CI job's time limit
-            run = controller.run(_options(arguments), bar)
-    finally:
-        bar.close()
-    if not run.results:  # then nothing is known of the earlier gaps, which must not be lost
-        reports.pop(gap_file.to_gaps, None)
-    try:
-        with _handling(signal.SIGINT, signal.SIG_IGN):  # a second Ctrl-C must not cut a report short
-            for render, path in reports.items():
-                _write(path, render(run))
-    finally:
-        _print(terminal.to_text(run))
-    return run
+    def progress(run: Run, result: Result | None) -> None:
+        nonlocal saved
+        bar(run, result)
+        if arguments.json and time.monotonic() - saved > _SAVE_EVERY:
+            so_far = Run(run.about, run.results, stopped="this report was saved while the run went on")
+            _save(arguments.json, combine.resumed(earlier, so_far) if earlier else so_far)
+            saved = time.monotonic()
+
+    with contextlib.closing(bar):
+        return controller.run(_options(arguments, earlier), progress)
 
 
-@contextlib.contextmanager
-def _handling(
-    number: int, handler: Callable[[int, FrameType | None], object] | signal.Handlers
-) -> Iterator[None]:
-    earlier = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, earlier)
+def _save(path: Path | None, run: Run) -> None:
+    """Keep the results so far, for `--resume` after a kill. The last write says if the path has gone bad."""
+    from harness._report import files
+
+    with contextlib.suppress(OSError):
+        if path and files.is_replaceable(path):
+            files.write_whole(path, to_json(run))
 
 
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # as with `| head`; Python would try again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _options(arguments: argparse.Namespace) -> Options:
+def _options(arguments: argparse.Namespace, earlier: Run | None) -> Options:
     gap_files = [*arguments.gaps, *filter(None, [arguments.write_gaps])]
     return Options(
         target=arguments.target,
@@ -102,90 +113,86 @@ def _options(arguments: argparse.Namespace) -> Options:
         max_crashes=arguments.max_crashes,
         gap_files=tuple(map(str, gap_files)),
         rewriting_gaps=arguments.write_gaps is not None,
+        only=tuple(each.id for each in earlier.results if each.outcome == "not_run") if earlier else None,
     )
 
 
-def _check_writable(path: Path) -> None:
-    """Refuse a bad path before the run, so that its results are not lost."""
+def _merge(arguments: argparse.Namespace) -> int:
+    run = combine.merged([(path, stored.read(path)) for path in arguments.reports])
+    return _publish(_checked_outputs(arguments, arguments.reports), run)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    old, new = stored.read(arguments.old), stored.read(arguments.new)
+    stored.require_alike(arguments.new, new, old.about["target"], old.about["level"], arguments.old)
+    found = changes.between(old, new)
+    _print(changes.to_text(found))
+    return 1 if found.broke else 0
+
+
+def _repro(arguments: argparse.Namespace) -> int:
+    script, remark = child.repro(
+        arguments.target, arguments.id, arguments.level, arguments.form, arguments.timeout
+    )
+    if script:
+        _print(script)
+    if remark:
+        _complain(remark)
+    return 1 if remark else 0
+
+
+def _coverage(arguments: argparse.Namespace) -> int:
+    _print(op_coverage.to_text(child.coverage(arguments.target, arguments.timeout, thorough=True)))
+    return 0
+
+
+def _checked_outputs(arguments: argparse.Namespace, inputs: Sequence[Path]) -> list[Output]:
+    from harness._report import files
+
+    paths = {"--write-gaps": getattr(arguments, "write_gaps", None)}
+    paths |= {f"--{name}": getattr(arguments, name) for name in ("json", "junit", "html")}
+    outputs = [files.Output(option, path) for option, path in paths.items() if path]
+    files.check(outputs, inputs)
+    return outputs
+
+
+def _publish(outputs: Sequence[Output], run: Run) -> int:
+    from harness._report import files
+
+    with _interrupts(signal.SIG_IGN):  # a second Ctrl-C must not cost the reports
+        problems = files.write_all(outputs, run)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _print(terminal.to_text(run))
+    finally:
+        for problem in problems:
+            _complain(problem)
+    return 2 if problems else 0 if run.succeeded else 1
+
+
+@contextlib.contextmanager
+def _interrupts(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> Iterator[None]:
+    """Handle Ctrl-C, a CI job's time limit and a lost terminal alike. Under nohup, the last stays ignored."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    earlier = {
+        each: signal.signal(each, handler) for each in numbers if signal.getsignal(each) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, was in earlier.items():
+            signal.signal(number, was)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
-        raise HarnessError(f"cannot write {path}: {error.strerror}") from None
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise HarnessError(
-            f"cannot write {path}: {'it is a directory' if path.is_dir() else 'no permission'}"
-        )
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again at exit
+        if not isinstance(error, BrokenPipeError):  # as with `| head`
+            raise HarnessError(f"cannot write the output: {error.strerror}") from None
 
 
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise HarnessError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m harness", description="Test a PyTorch device against CPU."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser("run", help="run the suites on a device").add_argument
-    add(
-        "target",
-        metavar="TARGET",
-        help="module:Class, file.py:Class, or a registered name such as cpu or hpu",
-    )
-    add("--level", choices=["quick", "full"], default="quick", help="default: quick")
-    add("-n", dest="workers", metavar="N", type=_workers, default="auto", help="default: the cores, up to 4")
-    add("-k", dest="keyword", metavar="EXPR", default="", help="a pytest expression over the tests' ids")
-    add("--id", dest="ids", metavar="ID", action="append", default=[], help="an id or pattern, at any level")
-    add("--shard", metavar="I/N", type=_shard, default=(1, 1), help="run the I-th of N parts, from 1")
-    add(
-        "--timeout",
-        metavar="S",
-        type=_seconds,
-        default=DEFAULT_LIMIT,
-        help="for one test; default: %(default)g",
-    )
-    add(
-        "--max-crashes",
-        metavar="N",
-        type=_count,
-        default=20,
-        help="crashes and hangs to survive; default: 20",
-    )
-    add("--gaps", metavar="FILE", type=Path, action="append", default=[], help="more known gaps, in TOML")
-    add("--write-gaps", metavar="FILE", type=Path, help="write or update the known gaps from this run")
-    for report in ("json", "junit", "html"):
-        add(f"--{report}", metavar="FILE", type=Path, help=f"write the results as {report}")
-    return parser
-
-
-def _number(convert: Callable[[str], float], text: str, lowest: float, what: str) -> float:
-    try:
-        if lowest <= (value := convert(text)) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected {what}, not {text!r}")
-
-
-def _count(text: str) -> int:
-    return int(_number(int, text, 0, "a whole number"))
-
-
-def _seconds(text: str) -> float:
-    return min(_number(float, text, 0.001, "a positive number of seconds"), 1e6)
-
-
-def _workers(text: str) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Even for 0 there is one worker, so that a crash does not end the controller.
-    return min(cores, _MAX_DEFAULT_WORKERS) if text == "auto" else max(_count(text), 1)
-
-
-def _shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d+)/(\d+)", text)
-    if not found or not 1 <= int(found[1]) <= int(found[2]):
-        raise argparse.ArgumentTypeError(f"expected I/N with I from 1 to N, such as 1/4, not {text!r}")
-    return int(found[1]), int(found[2])
+def _complain(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"harness: {terminal.printable(text)}", file=sys.stderr)

@@ -17,7 +17,7 @@ import pytest
 from xdist.scheduler import LoadScheduling  # type: ignore[import-untyped]
 from xdist.workermanage import WorkerController  # type: ignore[import-untyped]
 
-from harness._errors import HarnessError
+from harness._errors import HarnessError, trace, without_addresses
 from harness._report.results import Result, Run
 from harness._run.messages import Manifest, Verdict
 from harness._run.options import Options
@@ -34,7 +34,7 @@ _UNUSED_PLUGINS = (
 def run(options: Options, progress: Progress) -> Run:
     """Run the tests. Raises `HarnessError` if the target cannot be loaded or its tests listed."""
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="harness-") as name:
+    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "_.py").touch()  # each worker fills it; no -k will match its name
         (folder / "pytest.ini").write_text("[pytest]\n")
@@ -54,6 +54,8 @@ def run(options: Options, progress: Progress) -> Run:
                 pytest.main([argument for argument in arguments if argument != "-k="], [controller])
         except KeyboardInterrupt:
             controller.pytest_keyboard_interrupt()
+        except Exception as error:  # the results so far are still worth having
+            controller.pytest_internalerror(trace(error))
     return controller.finish(time.monotonic() - started)
 
 
@@ -118,6 +120,7 @@ class _Controller:
             self.run.about.update(manifest["about"], shard="{}/{}".format(*self.options.shard))
             self.run.results = list(self.by_node_id.values())
             self.run.gaps_elsewhere = manifest["gaps_elsewhere"]
+            self.run.gaps, self.run.gaps_are_known = manifest["gaps"], True
             self.progress(self.run, None)
         elif list(manifest["tests"]) != list(self.by_node_id):
             self._abort("two workers collected different tests: give @cases its values in a fixed order")
@@ -135,9 +138,15 @@ class _Controller:
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         files, result = self._files(report.node), self.by_node_id[crashitem]
+        if verdict := files.read_verdict():  # the test was over, and only the search for its cause is lost
+            return self._record(crashitem, verdict)
         outcome, message = files.crash_outcome()
         where = result.op or "/".join(result.id.split("/")[:2])
-        fields: Verdict = {"outcome": outcome, "message": message, "cause": f"{where}: {message}"}
+        fields: Verdict = {
+            "outcome": outcome,
+            "message": message,
+            "cause": f"{where}: {without_addresses(message)}",
+        }
         if result.gap:
             fields = {"outcome": "known_gap", "message": message, "reason": result.gap_reason}
         self._record(crashitem, fields | {"details": files.read_log(), "input": files.read_input()})

@@ -5,13 +5,11 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-import unittest
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from harness._errors import NEEDS_EXTRA, HarnessError
 from harness._ranks.server import in_rank
-from harness._run import torch_faults
 from harness._vendor.device import DeviceHarness, load
 
 if TYPE_CHECKING:
@@ -24,7 +22,7 @@ def instantiate_suites(
     """Load the device, and add one test class for each suite to `scope`, which is a test file's `globals()`.
 
     Classes and tests are named as torch names its own: `TestOpsACME.test_forward_add_acme_float32`.
-    `level` is "quick" or "full"; by default the variable HARNESS_LEVEL says which, or else it is "quick".
+    `level` is "basic", "quick" or "full". By default the variable HARNESS_LEVEL says, or else it is "quick".
     """
     if in_rank():  # which imports the test file only for its harness class
         return
@@ -34,7 +32,9 @@ def instantiate_suites(
     harness = load(harness_class)
 
     from harness._run.catalog import at_level, catalog
+    from harness._vendor.preflight import preflight
 
+    preflight(harness)
     add_classes(harness, at_level(catalog(harness), level or os.environ.get("HARNESS_LEVEL", "quick")), scope)
 
 
@@ -61,26 +61,12 @@ def _test_name(entry: Entry, device_type: str) -> str:
 
 def _test_function(harness: DeviceHarness, entry: Entry, name: str) -> Callable[[object], None]:
     def test(self: object) -> None:
-        _run(harness, entry)
+        from harness._run.verdicts import run_test
+
+        trial = vars(test)["_trial"] = entry.trial()
+        run_test(harness, entry, trial)
 
     test.__name__ = test.__qualname__ = name
     # pytest's -k also matches the names of a function's attributes.
     vars(test).update({"_entry": entry, entry.id: True})
     return test
-
-
-def _run(harness: DeviceHarness, entry: Entry) -> None:
-    import pytest
-
-    from harness._testing.execute import execute, gap_closed
-
-    try:
-        execute(harness, entry)
-    except unittest.SkipTest as skip:
-        pytest.skip(str(skip))
-    except (Exception, pytest.fail.Exception) as error:
-        if reason := entry.gap.reason if entry.gap else torch_faults.explain(entry.id, error):
-            raise pytest.xfail.Exception(reason) from error
-        raise
-    if entry.gap:
-        raise gap_closed(entry)

@@ -21,6 +21,7 @@ class Manifest(TypedDict, total=False):
     error: str
     about: dict[str, str]
     tests: dict[str, Listing]  # by pytest's node id
+    gaps: dict[str, str]  # the reason of every pattern that matches a test
     gaps_elsewhere: dict[str, list[str]]  # pattern and reason, by the id of a test that does not run
 
 
@@ -35,4 +36,6 @@ class Verdict(TypedDict, total=False):
     input: str
     form: str
     size: int
+    forms: dict[str, str]
+    gap: str
     details: str

@@ -6,6 +6,8 @@ import dataclasses
 import shlex
 import zlib
 
+LEVELS = ("basic", "quick", "full")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -21,10 +23,12 @@ class Options:
     max_crashes: int
     gap_files: tuple[str, ...]
     rewriting_gaps: bool
+    only: tuple[str, ...] | None = None  # the ids that a resumed run has left
 
     def in_shard(self, test_id: str) -> bool:
         return zlib.crc32(test_id.encode()) % self.shard[1] == self.shard[0] - 1
 
     def repeat(self, test_id: str) -> str:
         """A command that runs one test again."""
-        return shlex.join(["python", "-m", "harness", "run", self.target, "-n", "1", "--id", test_id])
+        level = ["--level", "basic"] if self.level == "basic" else []
+        return shlex.join(["python", "-m", "harness", "run", self.target, *level, "-n", "1", "--id", test_id])

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import fnmatch
 import re
-import traceback
 from typing import NamedTuple
+
+from harness._errors import trace
 
 
 class _Fault(NamedTuple):
@@ -50,10 +51,6 @@ _FAULTS = (
 def explain(test_id: str, error: BaseException) -> str | None:
     """The fault of torch that made this test raise `error`, if one did."""
     for fault in _FAULTS:
-        if fnmatch.fnmatchcase(test_id, fault.ids) and re.search(fault.pattern, _text(error), re.MULTILINE):
+        if fnmatch.fnmatchcase(test_id, fault.ids) and re.search(fault.pattern, trace(error), re.MULTILINE):
             return f"a fault of torch: {fault.reason}"
     return None
-
-
-def _text(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import fnmatch
 import gc
@@ -9,14 +10,23 @@ import json
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Generator, Iterable, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness._errors import HarnessError, RankCrashed, RankTimedOut, headline, suggest
+from harness._errors import (
+    MAX_LINE,
+    HarnessError,
+    RankCrashed,
+    RankTimedOut,
+    clip,
+    headline,
+    suggest,
+    text_of,
+    trace,
+)
 from harness._ranks.watchdog import START_LIMIT, watchdog
 from harness._run.messages import Listing, Manifest, Verdict
 from harness._run.options import Options
@@ -28,6 +38,7 @@ if TYPE_CHECKING:
     from harness._testing.entry import Entry
 
 _PACKAGE = str(Path(__file__).parents[1])
+_PREFLIGHT_LIMIT = 120.0  # seconds: a first op may start a compiler
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,7 +62,7 @@ class Worker:
         self.options, self.files = options, files
         self.entries: list[Entry] = []
         self.error = ""
-        self.worked_at_start: bool | None = None  # whether the device did before the first test
+        self.known: Verdict = {}  # what is known of the current test, whatever its outcome
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the controller decides what Ctrl-C ends
         files.pid.write_text(str(os.getpid()))
         self.log = os.open(files.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -68,36 +79,38 @@ class Worker:
         try:
             self.harness = load_target(options.target)
 
-            from harness._run.catalog import at_level, catalog
+            from harness._run.catalog import catalog
             from harness._run.generate import add_classes
+            from harness._vendor.preflight import preflight
 
+            watchdog.restart(max(options.timeout, _PREFLIGHT_LIMIT))
+            preflight(self.harness)
+            watchdog.restart(START_LIMIT)
             self.entries = catalog(
                 self.harness, [*map(Path, options.gap_files)], rewriting=options.rewriting_gaps
             )
-            chosen = self._named() if options.ids else at_level(self.entries, options.level)
-            add_classes(self.harness, [entry for entry in chosen if options.in_shard(entry.id)], scope)
+            add_classes(
+                self.harness, [entry for entry in self._chosen() if options.in_shard(entry.id)], scope
+            )
         except HarnessError as error:
             self.error = str(error)
-        except Exception:
-            self.error = f"the tests could not be listed\n{traceback.format_exc()}"
+        except BaseException as error:
+            self.error = f"the tests could not be listed\n{trace(error)}"
 
-    def _device_works(self) -> bool:
-        import torch
+    def _chosen(self) -> list[Entry]:
+        from harness._run.catalog import as_at_level, at_level
 
-        try:
-            torch.ones(1).to(self.harness.device).cpu()
-            self.harness.synchronize()
-        except Exception:
-            return False
-        return True
-
-    def _named(self) -> list[Entry]:
+        options = self.options
+        if not options.ids and options.only is None:
+            return at_level(self.entries, options.level)
         ids, named = [entry.id for entry in self.entries], set()
-        for pattern in self.options.ids:
+        for pattern in options.ids or ("*",):
             if not (matches := [pattern] if pattern in ids else fnmatch.filter(ids, pattern)):
                 raise HarnessError(f"no test has the id {pattern!r}.{suggest(pattern, ids)}")
             named.update(matches)
-        return [entry for entry in self.entries if entry.id in named]
+        if options.only is not None:
+            named.intersection_update(options.only)
+        return as_at_level([entry for entry in self.entries if entry.id in named], options.level)
 
     def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> pytest.Module:
         module = _GeneratedModule.from_parent(parent, path=module_path)
@@ -132,6 +145,7 @@ class Worker:
                 "torch": str(torch.__version__),
             },
             "tests": tests,
+            "gaps": {gap.pattern: gap.reason for entry in self.entries for gap in entry.gaps},
             "gaps_elsewhere": {
                 e.id: [e.gap.pattern, e.gap.reason] for e in self.entries if e.gap and e.id not in running
             },
@@ -141,8 +155,6 @@ class Worker:
         os.ftruncate(self.log, 0)
         watchdog.note(str)
         watchdog.restart()
-        if self.worked_at_start is None:
-            self.worked_at_start = self._device_works()
 
     def pytest_runtest_logfinish(self) -> None:
         watchdog.cancel()
@@ -152,22 +164,30 @@ class Worker:
         """Report every test to pytest as passed, so that it does not format thousands of tracebacks."""
         result = None
         if call.when == "call" or call.excinfo:
-            result = self._result(_entry_of(item), call.excinfo.value if call.excinfo else None)
-            result["seconds"] = round(call.duration, 4)
+            self.known = {"seconds": round(call.duration, 4), "forms": _forms_of(item)}
+            result = self._result(_entry_of(item), call.excinfo.value if call.excinfo else None) | self.known
         assert call.when != "collect"
         return pytest.TestReport(item.nodeid, ("", None, ""), {}, "passed", None, call.when, verdict=result)
 
-    def _result(self, entry: Entry, error: BaseException | None) -> Verdict:
-        if error is None:
+    def _result(self, entry: Entry, raised: BaseException | None) -> Verdict:
+        from harness._run.causes import evident_cause, likely_cause
+        from harness._run.verdicts import Escaped
+        from harness._vendor.preflight import device_works
+
+        if raised is None:
             return {"outcome": "passed"}
-        if isinstance(error, pytest.skip.Exception):
-            return {"outcome": "skipped", "reason": _printable(str(error))}
-        if self.worked_at_start and not self._device_works():
-            print(f"{_trace(error)}\n{FATAL}the device stopped working after {headline(error)}", flush=True)
+        if isinstance(raised, pytest.skip.Exception):
+            return {"outcome": "skipped", "reason": _printable(clip(text_of(raised), MAX_LINE))}
+        error = raised
+        if isinstance(raised, (Escaped, pytest.xfail.Exception)) and raised.__cause__ is not None:
+            error = raised.__cause__
+        if not device_works(self.harness):
+            last_words = f"{_trace(error)}\n{FATAL}the device stopped working after {headline(error)}\n"
+            os.write(self.log, _printable(last_words).encode())
             os._exit(1)  # as after a device-side assertion: only a new process can use it again
-        if isinstance(error, pytest.xfail.Exception):
-            return self._failure(error.__cause__ or error) | {"outcome": "known_gap", "reason": str(error)}
         result = self._failure(error)
+        if isinstance(raised, pytest.xfail.Exception):
+            return result | {"outcome": "known_gap", "reason": _printable(text_of(raised))}
         if isinstance(error, (RankCrashed, RankTimedOut)):
             outcome = "crashed" if isinstance(error, RankCrashed) else "timed_out"
             return result | {
@@ -175,32 +195,43 @@ class Worker:
                 "cause": f"{entry.suite.name}: a rank {outcome.replace('_', ' ')}",
             }
 
-        from harness._run.causes import likely_cause
-
-        print(f"{result['details']}\nThat failed the test. Looking for its cause:", flush=True)
+        # The search uses the device again, so it may raise, crash or hang. The failure stands all the same.
+        result |= {"outcome": "failed", "cause": _printable(evident_cause(entry, error))}
+        with contextlib.suppress(OSError):
+            self.files.verdict.write_text(json.dumps(result | self.known))
         watchdog.restart()
-        return result | {"outcome": "failed", "cause": _printable(likely_cause(self.harness, entry, error))}
+        with contextlib.suppress(BaseException):
+            result["cause"] = _printable(likely_cause(self.harness, entry, error))
+        if not device_works(self.harness):
+            os._exit(1)
+        self.files.verdict.unlink(missing_ok=True)
+        return result
 
     def _failure(self, error: BaseException) -> Verdict:
-        from harness._inputs.check import FailedCase
+        from harness._inputs.form_log import FailedCase
+        from harness._run.verdicts import GapClosed
 
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # the test may have closed it
+                stream.flush()
         output = self.files.read_log()
         details = _trace(error) + (f"\noutput:\n{output}" if output else "")
-        found: Verdict = {
-            "message": _printable(headline(error)),
-            "details": _printable(details),
-            "input": _printable(str(getattr(error, "call", ""))),
-        }
+        found: Verdict = {"message": _printable(headline(error)), "details": _printable(details)}
         if isinstance(error, FailedCase):
-            found |= {"form": error.form, "size": error.size}
+            found |= {"input": _printable(error.call), "form": error.form, "size": error.size}
+        if isinstance(error, GapClosed):
+            found["gap"] = error.gap.pattern
         return found
 
 
 def _entry_of(item: Any) -> Entry:
     entry: Entry = item.function._entry
     return entry
+
+
+def _forms_of(item: Any) -> dict[str, str]:
+    trial = vars(item.function).pop("_trial", None)
+    return trial.forms if trial else {}
 
 
 def _listing(entry: Entry) -> Listing:
@@ -210,14 +241,14 @@ def _listing(entry: Entry) -> Listing:
 
 
 def _trace(error: BaseException) -> str:
-    """The traceback from the test's own frame on, without `generate._run`, `execute` and its `_call`."""
+    """The traceback from the test's own frame on, without `run_test`, `execute` and its `_call`."""
     frames = start = error.__traceback__
     while frames is not None:
         code = frames.tb_frame.f_code
-        if code.co_filename.startswith(_PACKAGE) and code.co_name in ("_run", "execute", "_call"):
+        if code.co_filename.startswith(_PACKAGE) and code.co_name in ("run_test", "execute", "_call"):
             start = frames.tb_next or frames
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, start))[-8000:]
+    return trace(error, start)
 
 
 def _printable(text: str) -> str:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
+from typing import cast
 
+from harness._errors import MAX_LINE, clip
 from harness._ranks.watchdog import timed_out
+from harness._run.messages import Verdict
 
 FATAL = "Fatal: "  # begins the line that a worker prints before it exits on purpose
 
@@ -22,6 +26,7 @@ class WorkerFiles:
         self.manifest = folder / f"{worker}.json"  # the tests that it collected
         self.log = folder / f"{worker}.log"  # the current test's output, and the stacks at a crash
         self.notes = folder / f"{worker}.notes"  # the input being tried
+        self.verdict = folder / f"{worker}.verdict"  # of a failed test, while its cause is being sought
 
     def read_log(self) -> str:
         if not self.log.exists():
@@ -36,10 +41,16 @@ class WorkerFiles:
             return ""
         return self.notes.read_bytes().partition(b"\0")[0].decode(errors="replace")
 
+    def read_verdict(self) -> Verdict | None:
+        try:
+            return cast(Verdict, json.loads(self.verdict.read_text()))
+        except (OSError, ValueError):
+            return None
+
     def crash_outcome(self) -> tuple[str, str]:
         """The outcome of the test that the worker did not finish, and what happened, in one line."""
         log = self.read_log()
         if seconds := timed_out(log):
             return "timed_out", f"no answer in {seconds:g} s"
         fatal = re.search(f"(?:Fatal Python error: |{FATAL})(.*)", log)
-        return "crashed", fatal[1] if fatal else "the process ended"
+        return "crashed", clip(fatal[1], MAX_LINE) if fatal else "the process ended"

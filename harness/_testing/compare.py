@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from harness._errors import Mismatch
-from harness._vendor.tolerances import Tolerance, dtype_name
+from harness._vendor.tolerances import EXACT, Tolerance, dtype_name
 
 _SHOWN = 24  # elements; a larger tensor is not printed
 
@@ -43,9 +43,15 @@ def far_apart(
 def check_metadata(actual: torch.Tensor, expected: torch.Tensor, what: str) -> None:
     if actual.dtype != expected.dtype:
         got, wanted = dtype_name(actual.dtype), dtype_name(expected.dtype)
-        raise Mismatch("wrong dtype", f"{what} is {got}, and should be {wanted}")
-    if actual.shape != expected.shape:
-        raise Mismatch("wrong shape", f"{what} is {list(actual.shape)}, and should be {list(expected.shape)}")
+        mismatch = Mismatch("wrong dtype", f"{what} is {got}, and should be {wanted}")
+    elif actual.shape != expected.shape:
+        mismatch = Mismatch(
+            "wrong shape", f"{what} is {list(actual.shape)}, and should be {list(expected.shape)}"
+        )
+    else:
+        return
+    mismatch.compared = actual, expected, EXACT
+    raise mismatch
 
 
 def check_values(
@@ -62,7 +68,9 @@ def check_values(
     if excuse and wrong.any():
         wrong = excuse(wrong)
     if wrong.any():
-        raise Mismatch("wrong values", describe_difference(actual, expected, wrong, what, tolerance))
+        mismatch = Mismatch("wrong values", describe_difference(actual, expected, wrong, what, tolerance))
+        mismatch.compared = actual, expected, tolerance
+        raise mismatch
 
 
 def describe_difference(

@@ -13,22 +13,25 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from harness._errors import GAP_CLOSED, Mismatch, headline
+from harness._errors import headline
 from harness._ranks.watchdog import RANKS_FACTOR, watchdog
 from harness._testing.entry import Entry
 from harness._testing.suite import Params, Suite
+from harness._testing.trial import Trial
 from harness._vendor.address import Address
 from harness._vendor.device import DeviceHarness, load
-from harness._vendor.features import backend_of
+from harness._vendor.features import backend_of, device_count
+from harness._vendor.sides import both_sides
 
 
-def execute(harness: DeviceHarness, entry: Entry) -> None:
+def execute(harness: DeviceHarness, entry: Entry, trial: Trial | None = None) -> None:
     """Raise whatever the test raises, or `unittest.SkipTest`."""
     suite = entry.suite(harness)
+    suite._trial = trial or entry.trial()
     suite.require(suite.name, *suite.requires)
     if isinstance(dtype := entry.params.get("dtype"), torch.dtype):
         suite.require(dtype)
-    seed = zlib.crc32(entry.id.encode())
+    seed = seed_of(entry)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the suites use deprecated forms on purpose
         if entry.ranks:
@@ -39,6 +42,10 @@ def execute(harness: DeviceHarness, entry: Entry) -> None:
             harness.spawn(_in_group, (call,), entry.ranks)
         else:
             _call(suite, entry.method, entry.params, seed)
+
+
+def seed_of(entry: Entry) -> int:
+    return zlib.crc32(entry.id.encode())
 
 
 class RankCall:
@@ -68,14 +75,23 @@ def run_isolated(suite: Suite, method: str, size: int = 1, **params: object) -> 
 def _call(suite: Suite, method: str, params: Params, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
-    getattr(suite, method)(**params)
-    suite.harness.synchronize()  # so that an asynchronous error lands in the test that caused it
+    test = getattr(suite, method)
+    try:
+        with both_sides(suite.harness):
+            test(**params)
+            suite.harness.synchronize()  # so that an asynchronous error lands in the test that caused it
+    except AttributeError as error:
+        # In a vendor's own test, it may be a slip of the pen.
+        if error.obj is suite.module and getattr(test, "__module__", "").startswith("harness.suites."):
+            suite.require("device_module")
+            raise unittest.SkipTest(f"torch.{suite.harness.device_type} has no {error.name}") from None
+        raise
 
 
 def _on_rank(rank: int, call: RankCall) -> Suite:
     suite = call.suite(call.harness)
     suite.rank, suite.world_size = rank, int(os.environ["WORLD_SIZE"])
-    if (count := suite.module.device_count()) > 1:
+    if (count := device_count(call.harness)) > 1:
         suite.device = torch.device(suite.device.type, rank % count)
         suite.module.set_device(suite.device.index)
     return suite
@@ -108,7 +124,7 @@ class _Sharing(Suite):
 
 
 def _require_devices(harness: DeviceHarness, size: int) -> None:
-    count = torch.get_device_module(harness.device_type).device_count()
+    count = device_count(harness)
     if harness.device_type != "cpu" and size > count and (refusal := _sharing_refusal(harness, count)):
         raise unittest.SkipTest(f"{size} ranks cannot share {count} device(s): {refusal}")
 
@@ -126,8 +142,3 @@ def _sharing_refusal(harness: DeviceHarness, count: int) -> str | None:
 
     refusal = attempt(count + 1)
     return refusal if refusal and not attempt(count) else None  # if both fail, sharing is not the cause
-
-
-def gap_closed(entry: Entry) -> Mismatch:
-    assert entry.gap is not None
-    return Mismatch(GAP_CLOSED, f"remove {entry.gap.pattern!r} from {entry.gap.origin}, or narrow it")

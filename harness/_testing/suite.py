@@ -10,10 +10,13 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from harness._errors import HarnessError, Mismatch
+from harness._errors import HarnessError, Mismatch, ReferenceFailed, headline
 from harness._testing.compare import check_metadata, check_values
+from harness._testing.trial import Trial
 from harness._vendor.device import DeviceHarness
+from harness._vendor.features import module_of
 from harness._vendor.named_suite import NamedSuite
+from harness._vendor.sides import host_side
 from harness._vendor.support import support_of
 from harness._vendor.tolerances import EXACT
 
@@ -39,9 +42,10 @@ class Suite(NamedSuite):
         #: The device to test. On a rank, that rank's own.
         self.device = harness.device
         #: `torch.<device type>`.
-        self.module: Any = torch.get_device_module(harness.device_type)
+        self.module: Any = module_of(harness)
         self.rank, self.world_size = 0, 1
         self._support = support_of(harness)
+        self._trial = Trial()
 
     def require(self, *needs: str | torch.dtype) -> None:
         """Skip this test, with the reason, unless all these features and dtypes are to be tested.
@@ -72,7 +76,9 @@ class Suite(NamedSuite):
                 raise Mismatch("wrong device", f"{what} is on {actual.device}, not on {self.device}")
             check_metadata(actual, expected, what)
             tolerance = self._support.tolerances.of(actual.dtype).times(slack) if slack else EXACT
-            check_values(actual.detach().cpu(), expected.detach().cpu(), tolerance, what)
+            actual, expected = actual.detach().cpu(), expected.detach().cpu()
+            with host_side():
+                check_values(actual, expected, tolerance, what)
         elif isinstance(actual, Mapping) and isinstance(expected, Mapping):
             self._compare(list(actual), list(expected), slack, f"the keys of {what}")
             for key in actual:
@@ -92,9 +98,10 @@ class Suite(NamedSuite):
 
     def _like_cpu(self, program: Callable[[torch.device], object], *, slack: float = 1.0) -> None:
         """Run `program` on CPU and on the device, from the same state of CPU's generator, and compare."""
-        state = torch.get_rng_state()
-        expected = program(torch.device("cpu"))
-        torch.set_rng_state(state)
+        with host_side(), on_cpu("computing the reference"):
+            state = torch.get_rng_state()
+            expected = program(torch.device("cpu"))
+            torch.set_rng_state(state)
         self.assert_close(program(self.device), expected, slack=slack)
 
     def _seed(self, seed: int) -> None:
@@ -156,6 +163,19 @@ def expect(condition: object, otherwise: str) -> None:
     """An assertion that explains itself in any process, and that `python -O` keeps."""
     if not condition:
         raise Mismatch(otherwise)
+
+
+@contextlib.contextmanager
+def on_cpu(what: str) -> Iterator[None]:
+    """The block does not use the device, so what it raises must not read as a fault of a kernel."""
+    try:
+        yield
+    except unittest.SkipTest:
+        raise
+    except Exception as error:
+        raise ReferenceFailed(
+            f"{what} on CPU failed, before the device was used: {headline(error)}"
+        ) from error
 
 
 @contextlib.contextmanager

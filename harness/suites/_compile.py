@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from harness._ranks.watchdog import watchdog
 from harness._testing.suite import Suite, cases
+from harness._vendor.sides import device_side
 
 _Wrapper = Callable[[Callable[..., torch.Tensor]], Callable[..., torch.Tensor]]
 
@@ -34,7 +35,17 @@ class Compile(Suite):
         """`program` takes the device, and a function to pass its code through."""
         watchdog.allow(_TIMEOUT_FACTOR)
         torch.compiler.reset()
-        wrappers = iter([lambda fn: fn, lambda fn: torch.compile(fn, fullgraph=True, **options)])
+
+        def compiled(fn: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+            optimized = torch.compile(fn, fullgraph=True, **options)
+
+            def call(*args: torch.Tensor) -> torch.Tensor:
+                with device_side(self.harness):  # or the compiler would trace the harness's own mode
+                    return optimized(*args)
+
+            return call
+
+        wrappers: Iterator[_Wrapper] = iter([lambda fn: fn, compiled])
         self._like_cpu(lambda device: program(device, next(wrappers)), slack=10)
 
     def _trains(self, **options: Any) -> None:
@@ -93,5 +104,6 @@ class Compile(Suite):
         watchdog.allow(_TIMEOUT_FACTOR)
         model, inputs = _model(), torch.randn(4, 5)
         expected = model(inputs)
-        exported = torch.export.export(model.to(self.device), (inputs.to(self.device),))
+        with device_side(self.harness):
+            exported = torch.export.export(model.to(self.device), (inputs.to(self.device),))
         self.assert_close(exported.module()(inputs.to(self.device)), expected, slack=10)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -50,7 +51,9 @@ class Copies(Suite):
     @cases(dtype=ALL)
     def test_round_trip(self, dtype: torch.dtype) -> None:
         """Extreme and random values of many sizes survive a copy to the device, a clone and a copy back."""
-        sizes = _SIZES if dtype in (torch.float32, torch.uint8) else _SIZES[:-2]
+        sizes: Sequence[int] = _SIZES if dtype in (torch.float32, torch.uint8) else _SIZES[:-2]
+        if self._trial.basic:
+            sizes = (1, 33, 1025)
         for values in (
             _extremes(dtype),
             random_values((), dtype),
@@ -64,6 +67,7 @@ class Copies(Suite):
     )
     def test_between_layouts(self, direction: str, dtype: torch.dtype) -> None:
         """`copy_` is right for each pair of layouts, and writes nothing outside its target."""
+        self.require("strided_views")
         for shape in [(2, 3, 1, 4), *([(4, 4), (33,)] if dtype is torch.float32 else [])]:
             values, stale = random_values(shape, dtype), random_values(shape, dtype)
             sources = [awkward(values, form) for form in LAYOUTS if LAYOUTS[form](shape)]
@@ -74,6 +78,7 @@ class Copies(Suite):
     @cases(direction=_DIRECTIONS)
     def test_broadcast(self, direction: str) -> None:
         """`copy_` broadcasts its source to the target's shape."""
+        self.require("strided_views")
         for shape, form in itertools.product([(), (1,), (4,), (3, 1), (1, 3, 4)], ["contiguous", "sliced"]):
             source = awkward(random_values(shape, torch.float32), form)
             self._copy(direction, source, awkward(torch.zeros(2, 3, 4), form))
@@ -81,7 +86,10 @@ class Copies(Suite):
     @cases(direction=_DIRECTIONS, dtype=[torch.complex64, torch.float32])
     def test_lazy_bits(self, direction: str, dtype: torch.dtype) -> None:
         """`copy_` honours the conjugate and negative bits of its source and its target."""
+        self.require("strided_views", "negative_views")
         values, stale = random_values((3, 4), dtype), random_values((3, 4), dtype)
+        if dtype.is_complex:
+            self.require("conjugate_views")
         bits = list(itertools.product([False, dtype.is_complex], [False, True]))
         plain = contiguous(values.shape)
         for read, written in itertools.product(bits, bits):
@@ -101,7 +109,8 @@ class Copies(Suite):
             values[0, :2] = torch.tensor([0, 256]).to(source)
             if dtype.itemsize >= 4:  # wider than float32 can hold, or than int32
                 values[1, :2] = _extremes(source)[2:]
-        for direction, form in itertools.product(_DIRECTIONS, ["contiguous", "sliced"]):
+        forms = [] if self._support.why_not("strided_views") else ["contiguous", "sliced"]
+        for direction, form in itertools.product(_DIRECTIONS, forms):
             self._copy(direction, awkward(values, form), awkward(random_values((3, 11), dtype), "offset"))
         self.assert_equal(values.to(self.device).to(dtype), values.to(dtype))
         self.assert_equal(values.to(self.device, dtype), values.to(dtype))
@@ -118,6 +127,7 @@ class Copies(Suite):
     @cases(form=LAYOUTS)
     def test_to_keeps_values_and_dense_strides(self, form: str) -> None:
         """`to` and `clone` keep the values, and choose the strides that CPU does."""
+        self.require("strided_views")
         operand = awkward(random_values((2, 3, 1, 4), torch.float32), form)
         host, there = operand.place(CPU).tensor, operand.place(self.device).tensor
         for moved in (host.to(self.device, copy=True), there.to(CPU, copy=True), there.clone()):
@@ -167,6 +177,7 @@ class Copies(Suite):
     @cases(direction=_DIRECTIONS)
     def test_non_blocking(self, direction: str) -> None:
         """A non-blocking copy between layouts is complete after a synchronization."""
+        self.require("strided_views")
         values, stale = random_values((5, 33), torch.float32), torch.zeros(5, 33)
         for source, target in itertools.product(["contiguous", "offset", "transposed"], repeat=2):
             self._copy(direction, awkward(values, source), awkward(stale, target), non_blocking=True)
@@ -197,6 +208,7 @@ class Copies(Suite):
 
     def test_gradient_crosses_back(self) -> None:
         """A gradient flows through copies to the device and back, to a leaf on CPU."""
+        self.require("autograd")
         host = torch.tensor([1.0, 2.0], requires_grad=True)
         (host.to(self.device) * torch.tensor([3.0, 5.0], device=self.device)).cpu().sum().backward()
         self._compare_on_host(host.grad, torch.tensor([3.0, 5.0]), "the gradient")

@@ -152,6 +152,7 @@ class Errors(Suite):
     @cases(call=_OVERLAPPING)
     def test_overlapping_write(self, call: str) -> None:
         """A write to an expanded tensor, or to one that partly overlaps an input, raises."""
+        self.require("strided_views")
         self.require("overlap_checks")
         vector = torch.arange(8.0).to(self.device)
         with refused("a write to memory that the op reads or writes elsewhere"):

@@ -105,6 +105,7 @@ class Factories(Suite):
     @cases(dtype=[torch.float32, torch.int64, torch.uint8])
     def test_empty_strided(self, dtype: torch.dtype) -> None:
         """`empty_strided` gives the strides asked for, and a storage large enough for them."""
+        self.require("strided_views", "storages")
         for shape, strides in [((3, 4), (1, 3)), ((3, 4), (16, 3)), ((2, 1, 2), (2, 9, 1)), ((0, 4), (7, 1))]:
             expected = torch.empty_strided(shape, strides, dtype=dtype)
             made = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
@@ -118,6 +119,7 @@ class Factories(Suite):
     @cases(memory_format=["channels_last", "channels_last_3d", "contiguous_format"])
     def test_memory_format(self, memory_format: str) -> None:
         """Factories, clones and conversions give CPU's strides for each memory format."""
+        self.require("strided_views")
         wanted = getattr(torch, memory_format)
         shape = (2, 3, 4, 5, 6)[: 5 if memory_format.endswith("3d") else 4]
 
@@ -132,6 +134,7 @@ class Factories(Suite):
 
     def test_like_keeps_a_dense_layout(self) -> None:
         """The `*_like` factories choose CPU's strides for permuted, sliced and expanded tensors."""
+        self.require("strided_views")
 
         def program(device: torch.device) -> object:
             base = torch.ones(2, 3, 4, device=device)

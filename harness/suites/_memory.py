@@ -21,6 +21,7 @@ class Memory(Suite):
 
     def test_live_tensors_never_overlap(self) -> None:
         """Through many allocations and frees, live tensors keep their values and their own addresses."""
+        self.require("storages")
         sizes = (1, 3, 15, 16, 17, 31, 33, 127, 129, 500, 1023, 1025, 70_001)
         live: list[tuple[torch.Tensor, float]] = []
         for value in range(200):
@@ -41,6 +42,7 @@ class Memory(Suite):
 
     def test_storage_round_trip(self) -> None:
         """A storage keeps its bytes when it is cloned, deep-copied, or copied through CPU."""
+        self.require("storages")
         values = random_values((1025,), torch.float32)
         storage = values.to(self.device).untyped_storage()
         expect(storage.nbytes() >= values.nbytes, "the storage is smaller than its tensor")
@@ -50,6 +52,7 @@ class Memory(Suite):
 
     def test_lazy_clone(self) -> None:
         """The first write to a lazy clone makes the allocator copy it, and leaves the source unchanged."""
+        self.require("storages")
         values = random_values((1025,), torch.float32)
         source = values.to(self.device, copy=True)
         twin = torch._lazy_clone(source)
@@ -58,6 +61,7 @@ class Memory(Suite):
 
     def test_storage_grows_and_shrinks_around_its_values(self) -> None:
         """Resizing a storage keeps the bytes that still fit."""
+        self.require("storages")
         values = random_values((257,), torch.float32)
         tensor = values.to(self.device, copy=True)
         for nbytes in (values.nbytes * 50, values.nbytes):
@@ -66,6 +70,7 @@ class Memory(Suite):
 
     def test_storage_is_freed_and_filled_again(self) -> None:
         """A storage resized to 0 and back still serves its views, as FSDP needs for every parameter."""
+        self.require("storages")
         tensor = torch.ones(33, device=self.device)
         view, storage = tensor[1:], tensor.untyped_storage()
         storage.resize_(0)

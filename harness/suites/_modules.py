@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from harness._inputs.check import check_cases
-from harness._inputs.plan import ROTATING, plan
-from harness._testing.suite import Params, Suite, cases, expect
+from harness._inputs.plan import ROTATING, plainest, plan
+from harness._testing.suite import Params, Suite, cases, expect, on_cpu
+from harness._vendor.sides import host_side
 from harness.suites._dtypes import FLOATS
 
 
@@ -49,13 +50,17 @@ class Modules(Suite):
         self._check(op, dtype, backward=True)
 
     def _check(self, name: str, dtype: torch.dtype, *, backward: bool) -> None:
-        from harness._inputs.moduleinfo import samples_of, subject_of
+        with host_side():
+            from harness._inputs.moduleinfo import samples_of, subject_of
 
-        subject = subject_of(name, dtype)
-        samples = samples_of(name, dtype, backward, limit=8 if dtype is torch.float32 else 3)
-        check_cases(
-            self, subject, plan(subject, samples, ROTATING._replace(samples=8, forms=3)), backward=backward
-        )
+            subject = subject_of(name, dtype)
+            with on_cpu("building the inputs"):
+                chosen = samples_of(name, dtype, backward, limit=8 if dtype is torch.float32 else 3)
+                if self._trial.basic:
+                    chosen = plainest(subject, chosen)
+                else:
+                    chosen = plan(subject, chosen, ROTATING._replace(samples=8, forms=3))
+            check_cases(self, subject, chosen, backward=backward)
 
     @cases(layer=["LSTM", "GRU", "RNN"])
     def test_packed_sequence(self, layer: str) -> None:

@@ -14,10 +14,11 @@ from harness._inputs import op_facts
 from harness._inputs.case import Case, Slot
 from harness._inputs.check import check_cases
 from harness._inputs.outputs import with_outs
-from harness._inputs.plan import BROAD, ROTATING, THOROUGH, Depth, plan
+from harness._inputs.plan import BROAD, ROTATING, THOROUGH, Depth, plainest, plan
 from harness._inputs.subject import Subject
 from harness._testing.compare import widen
-from harness._testing.suite import Params, Suite, cases
+from harness._testing.suite import Params, Suite, cases, on_cpu
+from harness._vendor.sides import host_side
 
 if TYPE_CHECKING:
     from torch.testing._internal.opinfo.core import OpInfo
@@ -75,30 +76,35 @@ class Ops(Suite):
     @cases(_pairs(_forward_dtypes), quick=_quick_forward)
     def test_forward(self, op: str, dtype: torch.dtype) -> None:
         """The op gives CPU's results, and changes no memory that it should not."""
-        subject = self._subject(op, dtype)
-        check_cases(self, subject, self._cases(subject, _depth(subject, forward=True)))
+        with host_side():
+            subject = self._subject(op, dtype)
+            check_cases(self, subject, self._cases(subject, _depth(subject, forward=True)))
 
     @cases(_pairs(_backward_dtypes), quick=_quick_variant)
     def test_backward(self, op: str, dtype: torch.dtype) -> None:
         """The op gives CPU's gradients, also for incoming gradients that are not contiguous."""
         self.require("autograd")
-        subject = self._subject(op, dtype)
-        chosen = self._cases(subject, _depth(subject, forward=False), requires_grad=True)
-        check_cases(self, subject, [case for case in chosen if not _tied(subject, case)], backward=True)
+        with host_side():
+            subject = self._subject(op, dtype)
+            chosen = self._cases(subject, _depth(subject, forward=False), requires_grad=True)
+            check_cases(self, subject, [case for case in chosen if not _tied(subject, case)], backward=True)
 
     @cases(_pairs(_in_place_dtypes), quick=_quick_variant)
     def test_in_place(self, op: str, dtype: torch.dtype) -> None:
         """The op's in-place variant writes CPU's results to its first operand, and nowhere else."""
-        subject = self._subject(op, dtype, in_place=True)
-        check_cases(self, subject, self._cases(subject, _depth(subject, forward=False), in_place=True))
+        with host_side():
+            subject = self._subject(op, dtype, in_place=True)
+            check_cases(self, subject, self._cases(subject, _depth(subject, forward=False), in_place=True))
 
     @cases(_pairs(lambda op: op.supported_dtypes("cpu") if op.supports_out else ()), quick=_quick_variant)
     def test_out(self, op: str, dtype: torch.dtype) -> None:
         """The op writes CPU's results to `out=` tensors that are empty, strided or one of its inputs."""
-        subject = dataclasses.replace(self._subject(op, dtype), avoids=op_facts.forms_to_avoid(op, out=True))
-        depth = BROAD if _depth(subject, forward=False) is THOROUGH else ROTATING
-        chosen = self._cases(subject, depth._replace(samples=max(depth.samples, 5), first=("zero_size",)))
-        check_cases(self, subject, with_outs(subject, chosen))
+        with host_side():
+            avoids = op_facts.forms_to_avoid(op, out=True)
+            subject = dataclasses.replace(self._subject(op, dtype), avoids=avoids)
+            depth = BROAD if _depth(subject, forward=False) is THOROUGH else ROTATING
+            chosen = self._cases(subject, depth._replace(samples=max(depth.samples, 5), first=("zero_size",)))
+            check_cases(self, subject, with_outs(subject, chosen, plain=self._trial.basic))
 
     def _subject(self, op: str, dtype: torch.dtype, *, in_place: bool = False) -> Subject:
         from harness._inputs.opinfo import OPS, subject_of
@@ -111,24 +117,27 @@ class Ops(Suite):
             self.require(op_facts.NEEDS[op])
         return subject_of(op, dtype, in_place=in_place)
 
+    @on_cpu("building the inputs")
     def _cases(
         self, subject: Subject, depth: Depth, *, requires_grad: bool = False, in_place: bool = False
     ) -> list[Case]:
         from harness._inputs.opinfo import block_samples, samples_of
 
         generate = functools.partial(samples_of, subject.name, subject.dtype, requires_grad)
-        samples = generate() if depth.forms > ROTATING.forms else generate(limit=60)
+        deep = depth.forms > ROTATING.forms and not self._trial.basic
+        samples = generate() if deep else generate(limit=60)
         sized = []
-        if depth.forms > ROTATING.forms:
+        if deep:
             sized = list(block_samples(subject.name, subject.dtype, requires_grad, depth is THOROUGH))
         if in_place:
             samples, sized = (
                 [case.replace(targets=(0,)) for case in group if case.args[0] == Slot(0)]
                 for group in (samples, sized)
             )
+        if self._trial.basic:
+            return plainest(subject, samples)
         # Few gradients are specified at NaN, and overflow turns one into the other.
         without = {"special_values", "extreme_values"} if requires_grad else set()
-        without |= {"special_values"} if self._support.why_not("special_values") else set()
         return plan(subject, samples, depth, without) + sized if samples else sized
 
 

@@ -112,10 +112,16 @@ class Optimizers(Suite):
     @cases(function=_FOREACH, form=["contiguous", "sliced"])
     def test_foreach(self, function: str, form: str) -> None:
         """A `_foreach` function and its in-place variant give CPU's results, with no stray write."""
+        bare = self._support.why_not("strided_views") is not None
+        if form != "contiguous":
+            self.require("strided_views")
 
         def program(device: torch.device) -> object:
             def placed() -> list[Placed]:
-                return [awkward(random_values(shape, torch.float32), form).place(device) for shape in _SHAPES]
+                return [
+                    awkward(random_values(shape, torch.float32), form).place(device, bare)
+                    for shape in _SHAPES
+                ]
 
             targets = placed()
             tensors = [each.tensor for each in targets]
@@ -124,7 +130,7 @@ class Optimizers(Suite):
             ]
             pure = function not in ("zero", "copy") and getattr(torch, f"_foreach_{function}")(tensors, *rest)
             getattr(torch, f"_foreach_{function}_")(tensors, *rest)
-            return pure, [each.memory for each in targets], rest
+            return pure, [each.tensor if bare else each.memory for each in targets], rest
 
         self._like_cpu(program)
 

@@ -27,6 +27,7 @@ class Random(Suite):
         return DRAWS[name].fn(torch.empty(count, device=self.device), **generator).tolist()
 
     def _generator(self, seed: int) -> torch.Generator:
+        self.require("generators")
         return torch.Generator(self.device).manual_seed(seed)
 
     def _states(self) -> ModuleType:
@@ -68,6 +69,7 @@ class Random(Suite):
     @cases(draw=[name for name, draw in DRAWS.items() if draw.fills], form=["sliced", "transposed", "offset"])
     def test_fills_a_view(self, draw: str, form: str) -> None:
         """An in-place draw fills every element of a view, and nothing around it."""
+        self.require("strided_views")
         self._seed(3)
         operand = awkward(torch.full((65, 33), 1000.0), form)
         tensor, memory = operand.place(self.device)

@@ -7,6 +7,7 @@ import unittest
 import torch
 
 from harness._testing.suite import Suite, cases, expect, refused
+from harness._vendor.sides import device_side
 
 _MAKERS = {
     "empty": lambda device: torch.empty(2, device=device),
@@ -30,6 +31,7 @@ class Registration(Suite):
 
     def test_module_is_found(self) -> None:
         """`torch.<device type>` and `torch.get_device_module` give the same module."""
+        self.require("device_module")
         expect(
             self.module is getattr(torch, self.device.type), "torch.<device type> is not the device's module"
         )
@@ -51,7 +53,9 @@ class Registration(Suite):
         """A tensor and its storage report the device with its index, however it was spelled."""
         for spelling in (self.device, self.device.type, str(self.device)):
             tensor = _MAKERS[maker](spelling)
-            self.assert_equal((tensor.device, tensor.untyped_storage().device), (self.device, self.device))
+            self.assert_equal(tensor.device, self.device)
+            if not self._support.why_not("storages"):
+                self.assert_equal(tensor.untyped_storage().device, self.device)
 
     @cases(maker=_MAKERS)
     def test_index_out_of_range(self, maker: str) -> None:
@@ -81,7 +85,7 @@ class Registration(Suite):
 
     def test_default_device(self) -> None:
         """`with device:` places new tensors and modules, until the block ends."""
-        with self.device:
+        with device_side(self.harness), self.device:
             made = [torch.ones(2), torch.nn.Linear(2, 2).weight]
         self.assert_equal([tensor.device for tensor in made], [self.device] * 2)
         self.assert_equal(torch.ones(2).device, torch.device("cpu"))

@@ -98,6 +98,7 @@ class Serialization(Suite):
     @cases(way=_WAYS)
     def test_layout(self, way: str) -> None:
         """A tensor comes back with its strides."""
+        self.require("strided_views")
         for form in LAYOUTS:
             operand = awkward(random_values((2, 3, 1, 4), torch.float32), form)
             expected, loaded = operand.place(CPU).tensor, _WAYS[way](operand.place(self.device).tensor)
@@ -106,6 +107,7 @@ class Serialization(Suite):
     @cases(way=["weights_only", "deepcopy"], dtype=[torch.complex64])
     def test_lazy_bits(self, way: str, dtype: torch.dtype) -> None:
         """Conjugate and negative views come back with their values."""
+        self.require("conjugate_views", "negative_views")
         values = random_values((5,), dtype).conj()
         tensor = values.conj().to(self.device).conj()
         self.assert_equal([_WAYS[way](tensor), _WAYS[way](tensor.imag)], [values, values.imag])
@@ -113,6 +115,7 @@ class Serialization(Suite):
     @cases(way=_KEEP_SHARING)
     def test_views_still_share(self, way: str) -> None:
         """Views that are saved together share memory afterwards, but not with the originals."""
+        self.require("strided_views", "storages")
 
         def program(device: torch.device) -> object:
             base = torch.arange(12.0).to(device)
@@ -186,6 +189,7 @@ class Serialization(Suite):
 
     def test_file_names_the_device(self) -> None:
         """A saved storage's location is the device with its index, or CPU."""
+        self.require("storages")
         locations: list[str] = []
         torch.load(_saved(torch.ones(2, device=self.device)), map_location=lambda _, at: locations.append(at))  # type: ignore[arg-type, return-value]
         expect(set(locations) <= {str(self.device), "cpu"} and locations, f"the file says {locations}")

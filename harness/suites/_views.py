@@ -75,7 +75,10 @@ class Views(Suite):
     @cases(view=_VIEWS)
     def test_shares_memory(self, view: str) -> None:
         """A view has CPU's geometry, and a write to it or to its base shows in both."""
+        self.require("strided_views", "storages")
         self.require(_NEEDS.get(view, torch.float32))
+        if view == "conjugate_imaginary":
+            self.require("conjugate_views", "negative_views")
 
         def program(device: torch.device) -> object:
             memory = torch.arange(40.0).to(device)
@@ -93,6 +96,7 @@ class Views(Suite):
     @cases(chain=range(12))
     def test_random_chain(self, chain: int) -> None:
         """A seeded chain of views and writes gives CPU's values, strides and aliasing."""
+        self.require("strided_views", "storages")
 
         def program(device: torch.device) -> object:
             choose = random.Random(chain)
@@ -122,6 +126,7 @@ class Views(Suite):
 
     def test_elementwise_ops_keep_a_dense_layout(self) -> None:
         """Elementwise results of a channels-last tensor have CPU's strides."""
+        self.require("strided_views")
 
         def program(device: torch.device) -> object:
             x = torch.ones(2, 3, 4, 5).to(device, memory_format=torch.channels_last)
@@ -132,16 +137,19 @@ class Views(Suite):
 
     def test_view_of_incompatible_strides_is_refused(self) -> None:
         """A flat view of a transposed matrix raises."""
+        self.require("strided_views")
         with refused("a flat view of a transposed matrix"):
             torch.ones(2, 3, device=self.device).t().view(6)
 
     def test_view_beyond_the_storage_is_refused(self) -> None:
         """`as_strided` raises if it would reach beyond the storage."""
+        self.require("strided_views", "storages")
         with refused("a view beyond the storage"):
             torch.ones(4, device=self.device).as_strided((4,), (1,), 2**20)
 
     def test_set(self) -> None:
         """Each form of `set_` shares the given memory, and `is_set_to` agrees with CPU."""
+        self.require("strided_views", "storages")
 
         def program(device: torch.device) -> object:
             source: Any = torch.arange(12.0).to(device)
@@ -164,6 +172,7 @@ class Views(Suite):
 
     def test_resize_keeps_values_and_views(self) -> None:
         """`resize_` keeps the values, and earlier views follow the grown storage."""
+        self.require("strided_views", "storages")
 
         def program(device: torch.device) -> object:
             tensor = torch.arange(6).to(device)
@@ -178,6 +187,7 @@ class Views(Suite):
 
     def test_resize_to_a_memory_format(self) -> None:
         """`resize_` gives the strides of the memory format asked for."""
+        self.require("strided_views")
         self._like_cpu(
             lambda device: (
                 torch.empty(0, device=device).resize_(2, 3, 4, 5, memory_format=torch.channels_last).stride()
@@ -218,6 +228,7 @@ class Views(Suite):
 
     def test_view_outlives_its_base(self) -> None:
         """A view keeps its memory after its base is freed."""
+        self.require("strided_views", "storages")
         view = torch.arange(64.0).to(self.device)[32:].data
         fillers = [torch.zeros(64, device=self.device) for _ in range(8)]
         expect(not any(_shared(view, each) for each in fillers), "a live view's memory was given out again")

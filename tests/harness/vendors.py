@@ -6,6 +6,7 @@ import time
 import unittest
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -126,3 +127,55 @@ class Fragile(Plain):
 class DiesLoading(harness.DeviceHarness):
     def load(self):
         os.abort()
+
+
+class RaisesLoading(harness.DeviceHarness):
+    def load(self):
+        self.register_kernels()
+
+    def register_kernels(self):
+        raise AttributeError("no such overload")
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        return 700
+
+    def __getattr__(self, name):
+        raise ValueError(name)
+
+
+class Odd(harness.Suite):
+    _replayable = True
+
+    @harness.cases(kind=["exit", "interrupt", "pytest_exit", "base", "unprintable"])
+    def test_raises(self, kind):
+        kinds = {"exit": SystemExit, "interrupt": KeyboardInterrupt, "pytest_exit": pytest.exit.Exception}
+        raise (kinds | {"base": BaseException, "unprintable": Unprintable})[kind]("why")
+
+    def test_known_exit(self):
+        raise SystemExit(3)
+
+    def test_long(self):
+        raise RuntimeError("x" * 1_000_000 + "\na line of the log" * 5000)
+
+    @harness.cases(address=["0x7f5aeb874ad0", "0x7f11cd003be0"])
+    def test_address(self, address):
+        raise RuntimeError(f"<record at {address}> is busy")
+
+    def test_dies_when_replayed(self):
+        if vars(self.harness).pop("failed", False):
+            os.abort()
+        self.harness.failed = True
+        raise AssertionError("the real symptom")
+
+    def test_reference(self):
+        self._like_cpu(lambda device: 1 / 0)
+
+    def test_last(self):
+        self.assert_equal(1, 1)
+
+
+class Strange(Plain):
+    suites = (*Plain.suites, Odd)
+    known_gaps = {"odd/known_exit": "the driver calls exit"}  # noqa: RUF012

@@ -7,7 +7,8 @@ import torch
 
 import harness
 from harness._inputs.case import Case
-from harness._inputs.check import FailedCase, check_cases
+from harness._inputs.check import check_cases
+from harness._inputs.form_log import FailedCase
 from harness._inputs.layouts import LAYOUTS
 from harness._inputs.operands import awkward
 from harness._inputs.plan import THOROUGH, plan

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import time
 from xml.etree import ElementTree
 
 from expecttest import assert_expected_inline
@@ -8,8 +9,9 @@ from expecttest import assert_expected_inline
 from harness._report.gap_file import to_gaps
 from harness._report.junit import to_junit
 from harness._report.page import to_html
+from harness._report.progress import ProgressBar
 from harness._report.results import Result, Run, to_json
-from harness._report.terminal import ProgressBar, to_text
+from harness._report.terminal import to_text
 
 HOSTILE = "</script><!-- <b>&amp; {{run}} \x1b[2J \x00"
 ABOUT = {"target": "acme", "device": "acme", "level": "quick", "torch": "2.13.0"}
@@ -142,6 +144,8 @@ def test_the_progress_bar_is_drawn_on_a_terminal_only():
     )
     for bar in map(ProgressBar, streams):
         for result in (None, *run.results):
+            time.sleep(0.11)  # it is redrawn ten times a second
             bar(run, result)
-    assert streams[0].getvalue().endswith(f"[{'#' * 30}] 2/2 100%  1 failed  views")
+        bar.close()
+    assert re.search(r"100%.* 2/2 .*1 failed, views", streams[0].getvalue())
     assert streams[1].getvalue() == ""

@@ -129,7 +129,16 @@ def test_a_crash_while_loading_shows_the_stack():
 
 @pytest.mark.parametrize(
     "option",
-    ["--shard=0/2", "--shard=3/2", "--shard=half", "-n=-1", "--timeout=0", "--timeout=nan", "--level=deep"],
+    [
+        "--shard=0/2",
+        "--shard=3/2",
+        "--shard=half",
+        "-n=-1",
+        "-n=5000",
+        "--timeout=0",
+        "--timeout=nan",
+        "--level=deep",
+    ],
 )
 def test_a_malformed_option_is_named(option, capsys):
     with pytest.raises(SystemExit) as stopped:
