@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fakeaccel._checks.collecting import allow, collect
     from fakeaccel._checks.faults import inject
     from fakeaccel._checks.footprint import forbid_leaks, limit_peak
     from fakeaccel._checks.host_syncs import forbid_sync
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         StreamRaceError,
         UnsupportedError,
     )
+    from fakeaccel._findings.record import Finding
     from fakeaccel._install import install
     from fakeaccel._install.configuration import configure
     from fakeaccel._profiles.profile import Profile
@@ -35,10 +37,13 @@ __all__ = [
     "DeadlockError",
     "DeviceMismatchError",
     "FakeAccelError",
+    "Finding",
     "HostSyncError",
     "Profile",
     "StreamRaceError",
     "UnsupportedError",
+    "allow",
+    "collect",
     "configure",
     "forbid_leaks",
     "forbid_sync",
@@ -56,10 +61,13 @@ _HOMES = {
     "DeadlockError": "_errors",
     "DeviceMismatchError": "_errors",
     "FakeAccelError": "_errors",
+    "Finding": "_findings.record",
     "HostSyncError": "_errors",
     "Profile": "_profiles.profile",
     "StreamRaceError": "_errors",
     "UnsupportedError": "_errors",
+    "allow": "_checks.collecting",
+    "collect": "_checks.collecting",
     "configure": "_install.configuration",
     "forbid_leaks": "_checks.footprint",
     "forbid_sync": "_checks.host_syncs",
@@ -78,7 +86,7 @@ if not TYPE_CHECKING:
             return importlib.import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if _HOMES[name] not in ("_errors", "_install"):
+        if _HOMES[name] not in ("_errors", "_findings.record", "_install"):
             importlib.import_module("torch")  # it may install the device, which needs our modules whole
             importlib.import_module(f"{__name__}._install.requirements").check_torch()
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

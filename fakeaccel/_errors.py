@@ -1,10 +1,14 @@
 """The errors that the fake raises where torch has no type of its own."""
 
+from typing import Any
+
 
 class FakeAccelError(RuntimeError):
     """The base of every error that fakeaccel defines."""
 
     __module__ = "fakeaccel"
+
+    finding: Any = None  # the `Finding`, if a check raised it
 
 
 class UsageError(FakeAccelError):

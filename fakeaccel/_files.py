@@ -13,6 +13,19 @@ def is_replaceable(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(path) or not os.path.exists(path)
 
 
+def why_unwritable(given: str) -> str | None:
+    """What would stop `write_whole`, if anything."""
+    path = os.path.abspath(given)
+    needed = [path] if os.path.exists(path) else []
+    if is_replaceable(path):
+        needed.append(os.path.dirname(os.path.realpath(path)))
+    if os.path.isdir(path):
+        return "it is a directory"
+    if not all(map(os.path.exists, needed)) or not os.path.isdir(os.path.dirname(path)):
+        return "its directory does not exist"
+    return None if all(os.access(each, os.W_OK) for each in needed) else "permission denied"
+
+
 def write_whole(path: str | os.PathLike[str], text: str) -> None:
     """Replace the file, keeping its permissions and any symbolic link to it."""
     if not is_replaceable(path):

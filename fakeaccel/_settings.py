@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from fakeaccel._errors import UsageError
@@ -13,10 +14,23 @@ VARIABLE = "FAKEACCEL"
 MAX_DEVICES = 127  # torch keeps a device index in a signed byte
 
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
+# "80G" is refused: tools disagree on whether that is GB or GiB.
+_SIZE = re.compile(r"(?P<number>\d{1,30}(\.\d{1,30})?)\s*((?P<prefix>[kmgt])(?P<binary>i)?b|b|bytes)?", re.I)
 
 
 class SettingsError(UsageError, ValueError):
     """A setting is malformed."""
+
+
+def _parse_size(text: str) -> object:
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return text
+    nbytes = Fraction(match["number"])
+    if match["prefix"]:
+        return int(
+            nbytes * (1024 if match["binary"] else 1000) ** ("kmgt".index(match["prefix"].lower()) + 1)
+        )
+    return int(nbytes) if nbytes.denominator == 1 else text
 
 
 class Setting(NamedTuple):
@@ -26,6 +40,7 @@ class Setting(NamedTuple):
     rule: str = "true or false"  # what a message says that a value must be
     accepts: Callable[[Any], object] = lambda value: True
     fixed: bool = False  # whether only the first `install` may choose it
+    is_size: bool = False  # whether it is a number of bytes, which text may give with a unit
 
     def check(self, value: object) -> None:
         if not (self._has_kind(value) and self.accepts(value)):
@@ -36,6 +51,8 @@ class Setting(NamedTuple):
 
     def parse(self, text: str) -> object:
         """The value that `text` spells, or else the text, for `check` to refuse."""
+        if self.is_size:
+            return _parse_size(text)
         if self.kind is bool:
             return _FLAGS.get(text.lower(), text)
         return int(text) if self.kind is int and text.isdecimal() else text
@@ -45,7 +62,7 @@ class Setting(NamedTuple):
         word = self.name.replace("_", "-")
         common = {"dest": f"{prefix}{word}".lstrip("-").replace("-", "_"), "default": None}
         if self.kind is not bool:
-            metavar = "N" if self.kind is int else "NAME"
+            metavar = "SIZE" if self.is_size else {int: "N", str: "NAME"}[self.kind]
             return {f"{prefix}{word}": common | {"type": self.parse, "metavar": metavar, "help": self.help}}
         return {
             f"{prefix}{word}": common | {"action": "store_true", "help": self.help},
@@ -82,6 +99,15 @@ SETTINGS = (
     Setting("gaudi", bool, "provide a stand-in for habana_frameworks"),
     Setting("races", bool, "raise at accesses that nothing orders"),
     Setting("poison", bool, "fill uninitialised memory with NaN"),
+    Setting(
+        "memory",
+        int,
+        "each device's capacity, such as 80GiB, in place of the profile's",
+        "a whole number of bytes from 1 up, or text such as '80GiB' or '24 GB'",
+        lambda nbytes: 1 <= nbytes < 2**63,
+        is_size=True,
+    ),
+    Setting("keep_going", bool, "go on past findings, and list them at the end"),
 )
 _BY_NAME = {each.name: each for each in SETTINGS}
 
@@ -97,10 +123,13 @@ class Settings:
     gaudi: bool = False
     races: bool = True
     poison: bool = True
+    memory: int | None = None  # None leaves it to the profile
+    keep_going: bool = False
 
     def __post_init__(self) -> None:
         for each in SETTINGS:
-            each.check(getattr(self, each.name))
+            if not (each.is_size and getattr(self, each.name) is None):
+                each.check(getattr(self, each.name))
 
     def encode(self) -> str:
         """The value of the environment variable that gives these settings."""
@@ -110,6 +139,13 @@ class Settings:
             if (value := getattr(self, each.name)) != getattr(Settings, each.name)
         ]
         return ",".join(pairs) or "1"
+
+
+def memory_bytes(memory: object) -> Any:
+    """The bytes that the keyword `memory` gives."""
+    setting = _BY_NAME["memory"]
+    setting.check(nbytes := setting.parse(memory) if isinstance(memory, str) else memory)
+    return nbytes
 
 
 def decode(text: str) -> Settings | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import linecache
 import os
 import sys
 import threading
@@ -79,3 +80,15 @@ def is_top_level_of_import(frame: FrameType) -> bool:
     """
     in_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
     return not in_function and getattr(frame.f_globals.get("__spec__"), "_initializing", False)
+
+
+def is_making_a_like() -> bool:
+    """Whether the op that is allocating was called as `zeros_like` or `new_zeros` is, to inherit a dtype.
+
+    The device gets a bare `empty` for these. It only spares a second finding for a dtype that has one.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("fakeaccel."):
+        frame = frame.f_back
+    source = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+    return ("_like(" in source or ".new_" in source) and "dtype=torch." not in source

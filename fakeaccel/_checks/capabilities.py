@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 
 import torch
 
-from fakeaccel._bridge.sites import describe
+from fakeaccel._bridge.guesses import is_making_a_like
+from fakeaccel._bridge.sites import Site
 from fakeaccel._checks.exemptions import Exemption, is_exempt
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import report
 from fakeaccel._machine.activity import Activity, Request
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels, machine
@@ -18,10 +21,13 @@ from fakeaccel._profiles.profile import MATMULS, Profile
 def enforce(profile: Profile) -> None:
     """Attach the observers that `profile` needs, and no others."""
     for channel in (channels.alloc, channels.kernel, channels.copy, channels.collective):
-        channel.detach(_check_request, _check_dtypes, _check_op, _narrow)
+        channel.detach(_check_request, _check_dtypes, _note_derivation, _check_op, _narrow)
+    machine.parts[_Tolerated].dtypes = frozenset()
     if profile.missing_dtypes:
         channels.alloc.attach(before=_check_request)
         channels.kernel.attach(before=_check_dtypes)  # a view changes dtype without an allocation
+        for channel in (channels.kernel, channels.copy):
+            channel.attach(before=_note_derivation)
     if profile.missing_ops or profile.missing_op_dtypes:
         channels.kernel.attach(before=_check_op)
     if profile.held_as:
@@ -29,31 +35,53 @@ def enforce(profile: Profile) -> None:
             channel.after = (_narrow, *channel.after)  # first, so that no observer sees the wide values
 
 
+class _Tolerated(threading.local):
+    """A tensor of a dtype that the profile lacks is one finding, and what is computed from it is none."""
+
+    dtypes: frozenset[torch.dtype] = frozenset()  # those past which the program has gone on
+    deriving: Site = None  # that of the last kernel or copy, if it read one of them
+
+
 def _check_request(activity: Activity[Request], reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    _check_dtype(activity, activity.detail.dtype)
+    if (dtype := activity.detail.dtype) in machine.profile.missing_dtypes:
+        tolerated = machine.parts[_Tolerated]
+        if not (tolerated.dtypes and (tolerated.deriving == activity.site or _follows_a_model())):
+            _refuse_dtype(activity, dtype)
+
+
+def _follows_a_model() -> bool:
+    return torch._C._current_autograd_node() is not None or is_making_a_like()
 
 
 def _check_dtypes(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     for region in (*reads, *writes):
-        _check_dtype(activity, region.geometry[0])
+        dtype = region.geometry[0]
+        if dtype in machine.profile.missing_dtypes and dtype not in machine.parts[_Tolerated].dtypes:
+            _refuse_dtype(activity, dtype)
 
 
-def _check_dtype(activity: Activity[object], dtype: torch.dtype) -> None:
-    if dtype in machine.profile.missing_dtypes and not (
-        dtype is torch.float64 and is_exempt(Exemption.FLOAT64)
-    ):
-        raise _lacks(activity, _short(dtype), "Convert to another dtype on the host, before the move.")
+def _note_derivation(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
+    if (tolerated := machine.parts[_Tolerated]).dtypes:
+        derives = any(each.allocation and each.geometry[0] in tolerated.dtypes for each in reads)
+        tolerated.deriving = activity.site if derives else None
+
+
+def _refuse_dtype(activity: Activity[object], dtype: torch.dtype) -> None:
+    if not (dtype is torch.float64 and is_exempt(Exemption.FLOAT64)):
+        _lacks(activity, _short(dtype), "Convert to another dtype on the host, before the move.")
+        machine.parts[_Tolerated].dtypes |= {dtype}
 
 
 def _check_op(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     profile = machine.profile
     for name in (activity.name, activity.name.removesuffix("_")):
         if name in profile.missing_ops:
-            raise _lacks(activity, f"`{activity.name}`", "Use other ops, or run this one on the host.")
+            return _lacks(activity, f"`{activity.name}`", "Use other ops, or run this one on the host.")
         for region in _operands(name, (*reads, *writes)) if name in profile.missing_op_dtypes else ():
             if (dtype := region.geometry[0]) in profile.missing_op_dtypes[name]:
                 what = f"`{activity.name}` for {_short(dtype)}"
-                raise _lacks(activity, what, "Convert its operands to another dtype, or run it on the host.")
+                return _lacks(activity, what, "Convert its operands to another dtype, or run it on the host.")
+    return None
 
 
 def _operands(name: str, regions: Sequence[Region]) -> Sequence[Region]:
@@ -87,8 +115,7 @@ def _short(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _lacks(activity: Activity[object], what: str, mend: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{activity.stream.allocator.device} has no {what} under the {machine.profile.name!r} profile.\n"
-        f"  at {describe(activity.site)}\n{mend}"
-    )
+def _lacks(activity: Activity[object], what: str, mend: str) -> None:
+    device = activity.stream.allocator.device
+    message = f"{device} has no {what} under the {machine.profile.name!r} profile."
+    report(UnsupportedError, message, mend, device=device)

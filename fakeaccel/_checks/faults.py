@@ -145,7 +145,7 @@ class _Injection:
             case "out_of_memory":
                 request = activity.detail
                 size = format_bytes(request.nbytes) if isinstance(request, Request) else f"for `{name}`"
-                raise allocator.out_of_memory(f"Tried to allocate {size} (injected)")
+                raise allocator.refusal(f"Tried to allocate {size} (injected)")
             case "kernel_error":
                 kind = allocator.device.type.upper()
                 raise torch.AcceleratorError(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Sequence
 
-from fakeaccel._bridge.sites import describe
+from fakeaccel._bridge.sites import Site, describe
 from fakeaccel._checks.blocks import Block
 from fakeaccel._checks.scopes import Scope
+from fakeaccel._findings.reporting import report_error
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.allocator import Allocator, format_bytes, largest
 from fakeaccel._machine.memory import Region
@@ -32,7 +33,7 @@ def _forbid_leaks() -> Iterator[None]:
     baseline = Baseline(Scope("forbid_leaks"))
     yield
     if leaks := baseline.leaks():
-        raise AssertionError(f"the block leaked {leaks}")
+        report_error(AssertionError(f"the block leaked {leaks}"), "leak", site=baseline.largest_addition())
 
 
 def limit_peak(nbytes: int) -> Block[None]:
@@ -50,13 +51,13 @@ def limit_peak(nbytes: int) -> Block[None]:
 def _limit_peak(nbytes: int) -> Iterator[None]:
     scope = Scope("limit_peak")
     baseline = Baseline(scope)
-    peak, report = nbytes, ""
+    peak, report, site = nbytes, "", None
 
     def measure(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
-        nonlocal peak, report
+        nonlocal peak, report, site
         allocator = activity.stream.allocator
         if scope.covers(allocator) and (growth := baseline.growth(allocator)) > peak:
-            peak = growth
+            peak, site = growth, activity.site
             report = (
                 f"the block peaked at {format_bytes(peak)} on {allocator.device}, over its limit of "
                 f"{format_bytes(nbytes)}, at {describe(activity.site)}\n"
@@ -66,7 +67,7 @@ def _limit_peak(nbytes: int) -> Iterator[None]:
     with channels.alloc.observed(after=measure):
         yield
     if report:
-        raise AssertionError(report)
+        report_error(AssertionError(report), "peak", site=site)
 
 
 class Baseline:
@@ -84,6 +85,16 @@ class Baseline:
     def additions(self, allocator: Allocator) -> str:
         _, old = self._before.get(allocator, (0, set()))
         return largest(list(allocator.live.copy().keys() - old))
+
+    def largest_addition(self) -> Site:
+        """The line that made the largest of the new allocations."""
+        new = [
+            block
+            for each in self._allocators()
+            for block in each.live.copy()
+            if block not in self._before.get(each, (0, ()))[1]
+        ]
+        return max(new, key=lambda block: block.nbytes).site if new else None
 
     def leaks(self) -> str:
         """A report on the devices that have grown, or nothing if none has."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 
-from fakeaccel._bridge.sites import describe
 from fakeaccel._checks.blocks import Block
-from fakeaccel._checks.scopes import Scope
+from fakeaccel._checks.scopes import ThreadScope
 from fakeaccel._errors import HostSyncError
+from fakeaccel._findings.reporting import report
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.memory import Region
 from fakeaccel._machine.state import channels
@@ -49,19 +48,13 @@ def forbid_sync() -> Block[None]:
 
 
 def _forbid_sync() -> Iterator[None]:
-    scope = Scope("forbid_sync")
-    bystanders = set(threading.enumerate()) - {threading.current_thread()}
+    scope = ThreadScope("forbid_sync")
 
     def refuse(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
-        allocator = activity.stream.allocator
-        if allocator.process is scope.context and threading.current_thread() in bystanders:
-            return
-        if scope.covers(allocator):
-            cause, mend = _explain(activity.name)
-            raise HostSyncError(
-                f"{cause} makes the host wait for {allocator.device}, inside forbid_sync().\n"
-                f"  at {describe(activity.site)}\n{mend}"
-            )
+        if scope.covers_caller():
+            (cause, mend), device = _explain(activity.name), activity.stream.allocator.device
+            message = f"{cause} makes the host wait for {device}, inside forbid_sync()."
+            report(HostSyncError, message, mend, device=device)
 
     with channels.sync.observed(before=refuse):
         yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 
 import torch.distributed as dist
 
@@ -19,6 +20,24 @@ class Scope:
 
     def covers(self, allocator: Allocator) -> bool:
         return self.context.rank is None or allocator.process is self.context
+
+
+class ThreadScope(Scope):
+    """Of the threads of its own rank, it covers the one that entered it and those that start later."""
+
+    def __init__(self, feature: str) -> None:
+        super().__init__(feature)
+        self._bystanders = set(threading.enumerate()) - {threading.current_thread()}
+
+    def covers_caller(self) -> bool:
+        if local.context is self.context:
+            return threading.current_thread() not in self._bystanders
+        return self.context.rank is None
+
+
+def own_rank() -> int | None:
+    """The rank of the calling thread, whether that is an in-process one or a process."""
+    return process_rank() if local.context.rank is None else local.context.rank
 
 
 def rank_of(allocator: Allocator) -> int | None:

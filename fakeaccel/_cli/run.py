@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Callable
 
-from fakeaccel._cli import trace_file
+from fakeaccel._cli import findings, trace_file
 from fakeaccel._cli.errors import CommandError, installing, reported_as_the_programs
 from fakeaccel._cli.programs import Program, program_surroundings
 from fakeaccel._install import install_with
@@ -20,9 +20,11 @@ def main(options: argparse.Namespace) -> int:
     program = Program(options.target, options.args, options.module)
     # Before the install, which must see what the program will be able to import.
     program_surroundings.apply(program)
-    with reported_as_the_programs():
+    project = findings.project_of(program)
+    with findings.gathered(project, options), reported_as_the_programs():
         with installing():
             install_with(**{each.name: getattr(options, each.name) for each in SETTINGS})
+            findings.declare_globals(project, needed=options.nproc is not None)
         start = program.run if options.nproc is None else _as_ranks(program, options)
         if program.is_module and options.nproc is None:  # a rank imports its packages for itself
             program.check_module()

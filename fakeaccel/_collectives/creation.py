@@ -19,7 +19,9 @@ from fakeaccel._collectives.group import Group
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.wording import group_label, new_group_mismatch
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError, UsageError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
+from fakeaccel._machine.peaks import note_process_rank
 from fakeaccel._machine.state import machine
 from fakeaccel._ranks.diagnosis import with_seed
 from fakeaccel._ranks.pending import LOCK, Pending
@@ -141,13 +143,17 @@ def new_group(
     served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or ours in backends.values())
     if rank is not None and not ranks:
         rank.context.parts[_Joined].world = rank.context.parts[Rendezvous].begin(size)
+    elif not ranks and position is not None:
+        note_process_rank(position)
     if not served:
         return original(size, position, ranks, backend, store, name, **options)
     if rank is not None and size > (started := len(rank.job.ranks)):
-        raise DeadlockError(
-            f"init_process_group would wait for ever: world_size is {size}, but only {started} "
-            f"{'rank was' if started == 1 else 'ranks were'} started.\n  at {describe(user_site())}\n"
-            "Take world_size from the WORLD_SIZE variable, or start that many ranks."
+        raise fatal(
+            DeadlockError(
+                f"init_process_group would wait for ever: world_size is {size}, but only {started} "
+                f"{'rank was' if started == 1 else 'ranks were'} started.\n  at {describe(user_site())}\n"
+                "Take world_size from the WORLD_SIZE variable, or start that many ranks."
+            )
         )
     if ranks and name.isdecimal():  # or else only its members take part
         if rank is not None:
@@ -203,4 +209,4 @@ def _compare_in_process(rank: Rank, name: str, ranks: list[int], backend: str) -
     lines = {
         number: f"{_call_text(*part)} at {describe(site)}" for number, (part, site) in calls.parts.items()
     }
-    raise with_seed(CollectiveMismatchError(new_group_mismatch(name, lines)))
+    raise with_seed(fatal(CollectiveMismatchError(new_group_mismatch(name, lines))))

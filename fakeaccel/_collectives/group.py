@@ -25,6 +25,7 @@ from fakeaccel._collectives.shelf import Shelf
 from fakeaccel._collectives.streams import Communicator, GroupStreams, communicator_of
 from fakeaccel._collectives.work import Work
 from fakeaccel._errors import UnsupportedError, UsageError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.activity import CollectiveCall
 from fakeaccel._machine.memory import Region
@@ -278,7 +279,7 @@ class Group(kernels.DispatchedGroup):
         return False
 
     def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
-        raise UnsupportedError(f"{self.name()} cannot merge groups: make one with new_group")
+        raise fatal(UnsupportedError(f"{self.name()} cannot merge groups: make one with new_group"))
 
 
 class Works(weakref.WeakSet[Work]):

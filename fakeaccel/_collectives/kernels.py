@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._collectives.operands import OPS
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._ops import library
 from fakeaccel._registry import Changes, patch
 
@@ -100,7 +101,9 @@ def _reduction(boxed: Any) -> tuple[str, Any]:
     if type(op := getattr(options, "reduceOp", options)) is ReduceOp:
         return _name_and_factor(op)
     if (name := _REDUCTIONS[boxed.op()]) == "PREMUL_SUM":
-        raise UnsupportedError("ReduceOp.PREMUL_SUM works only through the functions of torch.distributed")
+        raise fatal(
+            UnsupportedError("ReduceOp.PREMUL_SUM works only through the functions of torch.distributed")
+        )
     return name, None
 
 

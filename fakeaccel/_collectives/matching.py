@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from torch.distributed import DistBackendError
 
+from fakeaccel._bridge.sites import Site
 from fakeaccel._collectives import agreement, buffers
 from fakeaccel._collectives.arithmetic import COLLECTIVES
 from fakeaccel._collectives.calls import Call
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._machine.state import machine
 from fakeaccel._ranks.pending import LOCK
 
@@ -50,7 +52,9 @@ class CallMatcher:
         """Wait for a call, on a thread that belongs to no in-process rank."""
         with LOCK:
             if not call.done:
-                call.abandon(DeadlockError(f"no rank is left to answer {call.describe()}.\n  at {call.line}"))
+                call.abandon(
+                    fatal(DeadlockError(f"no rank is left to answer {call.describe()}.\n  at {call.line}"))
+                )
 
     def close(self) -> None:
         """Note that this process makes no more calls."""
@@ -108,10 +112,15 @@ class CallMatcher:
 
 def _refusal(mismatch: str | None, calls: Sequence[Call]) -> Exception | None:
     if mismatch:
-        return CollectiveMismatchError(mismatch)
+        return fatal(CollectiveMismatchError(mismatch), site=_own_site(calls))
     if not machine.profile.shared_devices and (message := agreement.shared_device(calls)):
-        return DistBackendError(message)
+        return fatal(DistBackendError(message), "collective", site=_own_site(calls))
     return None
+
+
+def _own_site(calls: Sequence[Call]) -> Site:
+    """That of the first call from this process. The others come as text."""
+    return next((call.site for call in calls if not isinstance(call.site, str)), None)
 
 
 def _conclude(calls: Sequence[Call], error: Exception | None) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
+from fakeaccel._checks.races.ordering import Completers
 from fakeaccel._collectives import buffers
 from fakeaccel._collectives.calls import Call
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._machine.activity import Activity, CollectiveCall
 from fakeaccel._machine.memory import Region
-from fakeaccel._machine.state import channels, local
-from fakeaccel._machine.streams import Mark
+from fakeaccel._machine.state import channels, local, machine
+from fakeaccel._machine.streams import Mark, Timeline
 from fakeaccel._ranks.diagnosis import with_seed
 from fakeaccel._ranks.scheduler import WaitMode, here
 from fakeaccel._ranks.waiting import wait_briefly
@@ -145,8 +146,12 @@ def forget(matcher: CallMatcher) -> None:
 
 
 def _wait_for_covered(sync: Activity[Mark], reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    for collective in list(sync.stream.allocator.process.parts[_PendingInProcess]):
-        if (activity := collective.activity) and activity.tick <= sync.detail.get(activity.stream, 0):
+    _complete(sync.stream, sync.detail)
+
+
+def _complete(stream: Timeline, mark: Mark) -> None:
+    for collective in list(stream.allocator.process.parts[_PendingInProcess]):
+        if (activity := collective.activity) and activity.tick <= mark.get(activity.stream, 0):
             collective.wait()
 
 
@@ -154,3 +159,4 @@ def _watch_syncs() -> None:
     if _wait_for_covered not in channels.sync.before:
         channels.sync.attach(before=_wait_for_covered)
         channels.poll.attach(before=_wait_for_covered)
+        machine.parts[Completers].append(_complete)

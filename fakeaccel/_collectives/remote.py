@@ -23,6 +23,7 @@ from fakeaccel._collectives.calls import Call
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.wording import new_group_mismatch
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._ranks.pending import LOCK
 from fakeaccel._ranks.waiting import wait_for_event, wait_outside
 from fakeaccel._ranks.wording import name_ranks, table
@@ -83,7 +84,7 @@ class RemoteMatcher(CallMatcher):
 
     def _hang(self, call: Call, absent: Sequence[int], seconds: float) -> Exception:
         if mismatch := call.disagreement():
-            return CollectiveMismatchError(mismatch)
+            return fatal(CollectiveMismatchError(mismatch))
         arrived = (
             [call] if call.is_transfer else self.incomplete_collectives[call.on_host, call.number].values()
         )
@@ -94,9 +95,11 @@ class RemoteMatcher(CallMatcher):
             rows[rank] = (
                 "{has|have} left without making that call" if rank in self._left else "did not arrive"
             )
-        return DeadlockError(
-            f"{call.describe()}, timed out after {seconds:.1f} s waiting for {name_ranks(absent)}.\n"
-            f"{table(rows)}"
+        return fatal(
+            DeadlockError(
+                f"{call.describe()}, timed out after {seconds:.1f} s waiting for {name_ranks(absent)}.\n"
+                f"{table(rows)}"
+            )
         )
 
     def close(self) -> None:
@@ -157,9 +160,12 @@ def connect(
     absent = list(range(len(ranks)))
     while absent := [each for each in absent if not store.check([f"arrived/{each}"])]:
         if time.monotonic() > deadline:
-            raise DeadlockError(
-                f"making {label} timed out after {timeout.total_seconds():g} s: "
-                f"{name_ranks(ranks[each] for each in absent)} did not arrive.\n  at {describe(user_site())}"
+            raise fatal(
+                DeadlockError(
+                    f"making {label} timed out after {timeout.total_seconds():g} s: "
+                    f"{name_ranks(ranks[each] for each in absent)} did not arrive.\n"
+                    f"  at {describe(user_site())}"
+                )
             )
         time.sleep(pause := min(2 * pause, 0.05))
     gloo = dist.ProcessGroupGloo(store, position, len(ranks), timeout)
@@ -176,7 +182,9 @@ def compare_new_group(store: Store, name: str, text: str) -> None:
         return
     first_rank, first_text, first_line = first.decode().split("\n")
     if first_text != text:
-        raise CollectiveMismatchError(new_group_mismatch(name, {int(first_rank): first_line, rank: line}))
+        raise fatal(
+            CollectiveMismatchError(new_group_mismatch(name, {int(first_rank): first_line, rank: line}))
+        )
 
 
 def _unused_part(store: Store, purpose: str, rank: int) -> Store:

@@ -11,6 +11,7 @@ from torch.distributed import DistBackendError
 from fakeaccel._collectives import buffers
 from fakeaccel._collectives.operands import Operands
 from fakeaccel._errors import DeviceMismatchError, UnsupportedError
+from fakeaccel._findings.reporting import fatal, report_error
 from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
 
@@ -29,26 +30,34 @@ def device_of(
     device = tensors[0].device
     for tensor in tensors:
         if tensor.device != device:
-            raise DeviceMismatchError(
-                f"Expected all tensors to be on the same device, but found {device} and {tensor.device}"
+            raise fatal(
+                DeviceMismatchError(
+                    f"Expected all tensors to be on the same device, but found {device} and {tensor.device}"
+                )
             )
     if device.type not in backends:
-        raise DeviceMismatchError(
-            f"No backend type associated with device type {device.type}: {label} takes only "
-            f"{' and '.join(backends)} tensors. Move the tensor, or make the group with "
-            f"'cpu:gloo,{identity.name}:{identity.backend}'"
+        raise fatal(
+            DeviceMismatchError(
+                f"No backend type associated with device type {device.type}: {label} takes only "
+                f"{' and '.join(backends)} tensors. Move the tensor, or make the group with "
+                f"'cpu:gloo,{identity.name}:{identity.backend}'"
+            )
         )
     if bound and device.type == bound.type and device != bound:
-        raise DistBackendError(f"Tensor found on device {device} but backend constrained to {bound}")
+        message = f"Tensor found on device {device} but backend constrained to {bound}"
+        raise fatal(DistBackendError(message), "placement", device=device)
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             if tensor.is_cpu:
-                raise UnsupportedError(f"the CPU side of {label} takes only dense tensors")
+                raise fatal(UnsupportedError(f"the CPU side of {label} takes only dense tensors"))
             raise ValueError(f"Tensors must be {device.type.upper()} and dense")
         if tensor.dtype in machine.profile.missing_collective_dtypes and not tensor.is_cpu:
-            raise UnsupportedError(
-                f"Input tensor data type is not supported for {identity.backend} process group: "
-                f"the {machine.profile.name} profile cannot send {tensor.dtype}. Convert it to another dtype"
+            report_error(
+                UnsupportedError(
+                    f"Input tensor data type is not supported for {identity.backend} process group: "
+                    f"the {machine.profile.name} profile cannot send {tensor.dtype}. "
+                    "Convert it to another dtype"
+                )
             )
         if not tensor.is_contiguous():
             _check_strides(tensor, operands)
@@ -102,8 +111,11 @@ def check_ranks(operands: Operands, label: str, size: int) -> None:
 def check_reduction(reduction: str, tensors: Sequence[torch.Tensor]) -> None:
     profile = machine.profile
     if reduction in profile.missing_reductions and not tensors[0].is_cpu:
-        raise UnsupportedError(
-            f"Cannot use ReduceOp.{reduction} with {identity.backend}: the {profile.name} profile lacks it"
+        report_error(
+            UnsupportedError(
+                f"Cannot use ReduceOp.{reduction} with {identity.backend}: "
+                f"the {profile.name} profile lacks it"
+            )
         )
     for dtype in {tensor.dtype for tensor in tensors}:
         inexact = dtype.is_floating_point or dtype.is_complex

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fakeaccel._errors import UsageError
 from fakeaccel._install.variable import settings_variable
-from fakeaccel._settings import SETTINGS, VARIABLE, Settings, decode
+from fakeaccel._settings import SETTINGS, VARIABLE, Settings, decode, memory_bytes
 
 if TYPE_CHECKING:
     from fakeaccel._profiles.profile import Profile
@@ -29,6 +29,8 @@ def install(
     backend: str | None = None,
     profile: str | Profile | None = None,
     gaudi: bool | None = None,
+    memory: int | str | None = None,
+    keep_going: bool | None = None,
 ) -> None:
     """Register the fake device with torch, in this process and in every child. It cannot be undone.
 
@@ -44,13 +46,25 @@ def install(
         backend: the name of the collective backend, by default "hccl".
         profile: the hardware whose limits apply, by default "generic". A later call may change it.
         gaudi: whether to provide a stand-in for `habana_frameworks`. A later call may add it.
+        memory: each device's capacity, in bytes or as text such as "80GiB". It wins over any profile's.
+        keep_going: whether to go on past findings, list them at exit, and then exit with the status 1.
     """
-    install_with(name=name, device_count=device_count, backend=backend, profile=profile, gaudi=gaudi)
+    install_with(
+        name=name,
+        device_count=device_count,
+        backend=backend,
+        profile=profile,
+        gaudi=gaudi,
+        memory=memory,
+        keep_going=keep_going,
+    )
 
 
 def install_with(**given: Any) -> None:
     """`install`, for any of the settings. One that is None keeps the value in force."""
     given = {key: value for key, value in given.items() if value is not None}
+    if "memory" in given:
+        given["memory"] = memory_bytes(given["memory"])
     inherited = decode(os.environ.get(VARIABLE, ""))
     if inherited and "torch" not in sys.modules:  # its import will install what the variable says, for good
         lasting = {key: value for key, value in given.items() if key != "profile"}
@@ -59,7 +73,7 @@ def install_with(**given: Any) -> None:
     from fakeaccel._install import requirements
 
     requirements.check_torch()
-    from fakeaccel._install import configuration, registration
+    from fakeaccel._install import configuration, findings, registration
     from fakeaccel._machine.state import machine
     from fakeaccel._profiles import profile as profiles
 
@@ -80,6 +94,7 @@ def install_with(**given: Any) -> None:
             registration.register(settings)
         if settings.gaudi:
             gaudi.enable()
+        findings.use(settings)
         machine.settings = settings
         configuration.use_installed(profile if first or "profile" in given else None)
 

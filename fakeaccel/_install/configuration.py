@@ -14,7 +14,7 @@ from fakeaccel._install.variable import settings_variable
 from fakeaccel._machine.state import machine
 from fakeaccel._profiles import profile as profiles
 from fakeaccel._profiles.profile import Profile
-from fakeaccel._settings import VARIABLE
+from fakeaccel._settings import VARIABLE, memory_bytes
 
 
 class _Layers:
@@ -46,7 +46,7 @@ def reinstall_profile(profile: Profile) -> None:
 
 def configure(
     *,
-    memory: int | None = None,
+    memory: int | str | None = None,
     profile: str | Profile | None = None,
     races: bool | None = None,
     poison: bool | None = None,
@@ -59,13 +59,13 @@ def configure(
             train_step()
 
     Args:
-        memory: the bytes of each device, in place of the profile's.
+        memory: each device's capacity, in bytes or as text such as "80GiB", in place of the profile's.
         profile: a built-in profile's name, or a `Profile`.
         races: whether unordered accesses raise `StreamRaceError`.
         poison: whether uninitialised memory holds NaN or a fixed pattern.
     """
     if memory is not None:
-        profiles.check_bytes("memory", memory)
+        memory = memory_bytes(memory)
     for name, switch in (("races", races), ("poison", poison)):
         if switch is not None:
             profiles.check_flag(name, switch)
@@ -91,13 +91,14 @@ def _apply() -> dict[str, Any]:
     layers, settings = machine.parts[_Layers], machine.settings
     values: dict[str, Any] = {
         "profile": layers.installed_profile,
+        "memory": settings.memory,
         "races": settings.races,
         "poison": settings.poison,
     }
     for layer in list(layers.blocks.values()):
         values |= layer
     profile = values["profile"]
-    if "memory" in values:
+    if values["memory"] is not None:
         profile = dataclasses.replace(profile, memory=values["memory"])
 
     machine.profile, machine.memory.capacity, machine.poison = profile, profile.memory, values["poison"]
@@ -106,7 +107,7 @@ def _apply() -> dict[str, Any]:
     transfers.switch(values["races"])
     if not values["races"]:
         reuse.forget()
-    return {"profile": profiles.encode(profile), "races": values["races"], "poison": values["poison"]}
+    return values | {"profile": profiles.encode(values["profile"])}
 
 
 def _export(changes: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import torch
 
 from fakeaccel._bridge.sites import Site, describe, user_site
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.parts import Process
 
@@ -84,6 +85,7 @@ class Allocator:
         self.fraction = 1.0
         self.live: dict[Block, None] = {}  # oldest first
         self.allocated = self.peak = self.count = self.peak_count = 0
+        self.earlier_peak = 0  # before the last reset
         self.large = Tally()
         self.small_peak = self.small_peak_count = 0  # the other figures of small blocks follow from those
         self.update_peaks()
@@ -100,6 +102,7 @@ class Allocator:
         self.next_peak_count = min(self.peak_count, self.small_peak_count + large.count)
 
     def reset_peak(self) -> None:
+        self.earlier_peak = max(self.earlier_peak, self.peak)
         self.peak = self.peak_count = self.small_peak = self.small_peak_count = 0
         self.large.peak, self.large.peak_count = self.large.nbytes, self.large.count
         self.update_peaks()
@@ -139,6 +142,10 @@ class Allocator:
             raise self.out_of_memory(f"Tried to allocate {format_bytes(nbytes)}")
 
     def out_of_memory(self, attempt: str) -> torch.OutOfMemoryError:
+        return fatal(self.refusal(attempt), "out_of_memory", device=self.device)
+
+    def refusal(self, attempt: str) -> torch.OutOfMemoryError:
+        """The error alone, which is no finding if it was injected."""
         self.refusals += 1
         capacity = self.memory.capacity
         limit = f", of which this process may use {self.fraction:.0%}" if self.fraction < 1 else ""

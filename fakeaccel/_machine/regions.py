@@ -9,6 +9,7 @@ import torch
 from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError, FakeAccelError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.activity import Request
 from fakeaccel._machine.adoption import adopt, allocation_at, array_of
@@ -98,9 +99,11 @@ def _foreign_region(storage: torch.UntypedStorage, geometry: Geometry) -> Region
 
 
 def _misplaced(device: torch.device) -> NoReturn:
-    raise DeviceMismatchError(
-        f"Expected all tensors to be on the same device, but found at least two devices, "
-        f"{identity.name} and {device}!\n  at {describe(user_site())}"
+    raise fatal(
+        DeviceMismatchError(
+            f"Expected all tensors to be on the same device, but found at least two devices, "
+            f"{identity.name} and {device}!\n  at {describe(user_site())}"
+        )
     )
 
 

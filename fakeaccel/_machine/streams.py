@@ -135,9 +135,9 @@ class Timeline:
     def __repr__(self) -> str:
         return f"{self.label} of {self.allocator.device}"
 
-    def mark(self) -> Mark:
-        """All the work that is complete once this stream's work so far is."""
-        own = Mark({self: self.tick})
+    def mark(self, tick: int | None = None) -> Mark:
+        """All the work that is complete once this stream's work so far is, or its work up to `tick`."""
+        own = Mark({self: tick or self.tick})
         for digit in reversed(self.path):
             own = Mark(None, {digit: own})
         return self.seen | own if self.seen else own

@@ -9,6 +9,7 @@ import torch
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.streams import Mark, Timeline
@@ -150,7 +151,7 @@ class Event(torch._C.Event):
 
     def ipc_handle(self) -> bytes:
         """Raise `UnsupportedError`: an event cannot be shared with another process."""
-        raise UnsupportedError("an event cannot be shared with another process")
+        raise fatal(UnsupportedError("an event cannot be shared with another process"))
 
     def __repr__(self) -> str:
         state = f"recorded on {self._timeline}" if self._timeline else "not recorded"

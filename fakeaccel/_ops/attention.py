@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._machine.tensors import CPU, host_empty_strided
-from fakeaccel._ops import composites, dropout_attention, library, placement
+from fakeaccel._ops import composites, dropout_attention, library, placement, recovery
 from fakeaccel._ops.fallback import Kernel, device_kernel
 
 aten = torch.ops.aten
@@ -28,7 +29,9 @@ def attention(
 ) -> Any:
     """Use CPU's fused kernel, or ours where only dropout is in its way, or else torch's recipe."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    placement.check_together(aten.scaled_dot_product_attention.default, arguments, options)
+    if not placement.are_together(op := aten.scaled_dot_product_attention.default, arguments, options):
+        placement.report_mismatch(op, arguments, options)
+        return recovery.run_together(op, attention, arguments, options)
     if is_causal and attn_mask is not None and _applies_both(query):
         hidden = False if attn_mask.dtype is torch.bool else -torch.inf
         both = attn_mask.masked_fill(~_causal_mask(query, key), hidden)
@@ -77,9 +80,11 @@ def _keeps_layout(query: Tensor, dropout_p: float) -> bool:
 def _causal_mask(query: Tensor, key: Tensor) -> Tensor:
     """torch's recipe makes the mask as a plain tensor, which a DTensor refuses to meet."""
     if any(each.is_shard(query.dim() - 2) for each in getattr(query, "placements", ())):
-        raise UnsupportedError(
-            "causal attention cannot be sharded along the sequence: context parallelism reorders it, and "
-            f"torch allows for that only in CUDA's fused kernels.\n  at {describe(user_site())}"
+        raise fatal(
+            UnsupportedError(
+                "causal attention cannot be sharded along the sequence: context parallelism reorders it, and "
+                f"torch allows for that only in CUDA's fused kernels.\n  at {describe(user_site())}"
+            )
         )
     return query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool).tril()
 

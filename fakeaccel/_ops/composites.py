@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fakeaccel._errors import DeviceMismatchError
+from fakeaccel._findings.policy import unreported
 from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import copy_bits, geometry_of, view_of
-from fakeaccel._ops import library, placement
+from fakeaccel._ops import library, placement, recovery
 
 # These compare their tensors' devices themselves, and would raise a plain RuntimeError.
 _SELF_CHECKING = (
@@ -38,16 +39,19 @@ def decompose(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _on_one_device(name: str, recipe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if placement.are_together(op := library.find_op(name), args, kwargs):
+        return recipe(*args, **kwargs)
     try:
-        placement.check_together(library.find_op(name), args, kwargs)
+        placement.report_mismatch(op, args, kwargs)
     except DeviceMismatchError as ours:
         try:
-            recipe(*args, **kwargs)
+            with unreported("placement"):
+                recipe(*args, **kwargs)
         except RuntimeError as theirs:  # programs and tests may look for its words
             if type(theirs) is RuntimeError:
                 ours.args = (f"{ours}\nIn torch's words: {theirs}",)
         raise
-    return recipe(*args, **kwargs)
+    return recovery.run_together(op, recipe, args, kwargs)
 
 
 def _transform(name: str, signal: Tensor, /, *args: Any) -> Any:

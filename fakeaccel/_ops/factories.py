@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._machine.state import index_of, local
 from fakeaccel._machine.storages import allocate
 from fakeaccel._machine.streams import Timeline
@@ -43,7 +44,7 @@ def _destination(
     if pin_memory:
         raise RuntimeError("Only dense CPU tensors can be pinned")
     if dtype in _QUANTIZED:
-        raise UnsupportedError(unsupported.QUANTIZED)
+        raise fatal(UnsupportedError(unsupported.QUANTIZED))
     index = device.index
     return local.streams[local.index if index is None else index], dtype or torch.get_default_dtype()
 

@@ -12,6 +12,7 @@ from torch.autograd import profiler
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.adoption import adopt, adopt_fresh
 from fakeaccel._machine.memory import Region
@@ -22,7 +23,7 @@ from fakeaccel._ops import (
     fetching,
     host_calls,
     library,
-    placement,
+    recovery,
     result_sizes,
     selections,
     unsupported,
@@ -166,7 +167,7 @@ class Kernel:
             return library.kernel_at(self.name, "CPU")(*args, **kwargs)
         if fetched := fetching.fetch(plan.op, args):
             return plan.op(*fetched, **kwargs)
-        raise placement.mismatch(plan.op, args, kwargs) from None
+        return recovery.run_moved(plan.op, args, kwargs)
 
     def lend(self, value: Any, slot: Slot, call: Call) -> Any:
         """What the CPU kernel gets in place of the argument `value`."""
@@ -177,7 +178,7 @@ class Kernel:
             return value
         if not value.is_cpu:
             if slot.place is Place.HOST:
-                raise placement.not_on_host(library.find_op(self.name), slot.name, value)
+                return recovery.fetched(library.find_op(self.name), slot.name, value)
             return self.borrow(value, slot, call)
         if slot.place is Place.DEVICE or (slot.place is Place.DEVICE_OR_SCALAR and value.dim()):
             raise Misplaced
@@ -245,4 +246,4 @@ def device_kernel(op: OpOverload | str, function: Callable[..., Any] | None = No
 
 def refuse(op: OpOverload, *args: Any, **kwargs: Any) -> None:
     """The kernel of every op that has none."""
-    raise UnsupportedError(f"{unsupported.reason(op, args, kwargs)}\n  at {describe(user_site())}")
+    raise fatal(UnsupportedError(f"{unsupported.reason(op, args, kwargs)}\n  at {describe(user_site())}"))

@@ -58,8 +58,8 @@ def use_engine(
     given = hosts[position] if position < len(hosts) else kwargs.get(name)
     generator = local.context.generators[stream.index] if given is None else machine.generators.find(given)
     if generator is None:
-        raise placement.host_generator(op, stream.allocator.device)
-    if position < len(hosts):
+        placement.report_host_generator(op, stream.allocator.device)  # the CPU kernel can use it as it is
+    elif position < len(hosts):
         hosts[position] = generator.next_engine()
     else:
         kwargs[name] = generator.next_engine()

@@ -9,8 +9,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import DeviceMismatchError
+from fakeaccel._findings.reporting import report
 from fakeaccel._ops import device_checks, library
 
 
@@ -67,16 +67,15 @@ def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags
 
 
-def check_together(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Refuse a call unless all its tensors, other than those that hold sizes, are on one device."""
+def are_together(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether all of a call's tensors, other than those that hold sizes, are on one device."""
     named = library.by_name(op, args, kwargs)
     tensors = pytree.tree_leaves([value for name, value in named.items() if name != "batch_sizes"])
-    if len({each.device for each in tensors if isinstance(each, torch.Tensor)}) > 1:
-        raise mismatch(op, args, kwargs)
+    return len({each.device for each in tensors if isinstance(each, torch.Tensor)}) <= 1
 
 
-def mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DeviceMismatchError:
-    """The error for a call whose tensors are on devices that cannot be combined."""
+def report_mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Report a call whose tensors are on devices that cannot be combined."""
     named = library.by_name(op, args, kwargs)
     placed = {
         name: list(
@@ -88,25 +87,28 @@ def mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> D
         {device for each in placed.values() for device in each}, key=lambda name: (name == "cpu", name)
     )
     where = ", ".join(f"{name} is on {' and '.join(each)}" for name, each in placed.items() if each)
-    return DeviceMismatchError(
+    report(
+        DeviceMismatchError,
         f"Expected all tensors to be on the same device, but found at least two devices, "
-        f"{' and '.join(devices)}! In `{op._opname}`, {where}.\n"
-        f"  at {describe(user_site())}\n"
-        f'Move them to one device, as in .to("{devices[0]}"), or make them there with device=.'
+        f"{' and '.join(devices)}! In `{op._opname}`, {where}.",
+        f'Move them to one device, as in .to("{devices[0]}"), or make them there with device=.',
+        device=devices[0],
     )
 
 
-def not_on_host(op: OpOverload, argument: str, tensor: torch.Tensor) -> DeviceMismatchError:
-    return DeviceMismatchError(
-        f"`{op._opname}` takes {argument} only on the cpu, but it is on {tensor.device}.\n"
-        f"  at {describe(user_site())}\n"
-        f"Leave it on the host, or fetch it with .cpu()."
+def report_not_on_host(op: OpOverload, argument: str, tensor: torch.Tensor) -> None:
+    report(
+        DeviceMismatchError,
+        f"`{op._opname}` takes {argument} only on the cpu, but it is on {tensor.device}.",
+        "Leave it on the host, or fetch it with .cpu().",
+        device=tensor.device,
     )
 
 
-def host_generator(op: OpOverload, device: torch.device) -> DeviceMismatchError:
-    return DeviceMismatchError(
-        f"Expected a '{device.type}' device type for generator but found 'cpu', in `{op._opname}`.\n"
-        f"  at {describe(user_site())}\n"
-        f'Use torch.Generator(device="{device.type}"), or draw on the CPU and move the result.'
+def report_host_generator(op: OpOverload, device: torch.device) -> None:
+    report(
+        DeviceMismatchError,
+        f"Expected a '{device.type}' device type for generator but found 'cpu', in `{op._opname}`.",
+        f'Use torch.Generator(device="{device.type}"), or draw on the CPU and move the result.',
+        device=device,
     )

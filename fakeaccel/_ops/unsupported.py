@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.allocator import is_host_out_of_memory
 from fakeaccel._machine.streams import Timeline
@@ -52,8 +53,10 @@ def explain(error: RuntimeError, op: OpOverload, stream: Timeline) -> RuntimeErr
     if is_host_out_of_memory(error):
         return stream.allocator.out_of_memory(f"Tried to allocate the result of `{op._opname}`")
     if any(phrase in str(error) for phrase in _CPU_LACKS):
-        return UnsupportedError(
-            f"{error}: the {identity.name} device computes `{op._opname}` with torch's CPU kernel, "
-            f"and has its dtypes.\n  at {describe(user_site())}"
+        return fatal(
+            UnsupportedError(
+                f"{error}: the {identity.name} device computes `{op._opname}` with torch's CPU kernel, "
+                f"and has its dtypes.\n  at {describe(user_site())}"
+            )
         )
     return error

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._errors import DeviceMismatchError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.regions import region_of
 from fakeaccel._machine.state import channels, local
@@ -51,9 +52,11 @@ def set_storage(
     stride: Sequence[int] = (),
 ) -> Tensor:
     if storage.device != tensor.device:
-        raise DeviceMismatchError(
-            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on '
-            f'different device "{storage.device}". The devices must match.'
+        raise fatal(
+            DeviceMismatchError(
+                f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on '
+                f'different device "{storage.device}". The devices must match.'
+            )
         )
     if stride and len(stride) != len(size):
         raise RuntimeError(f"unequal size length ({len(size)}) and stride length ({len(stride)})")

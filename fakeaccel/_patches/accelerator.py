@@ -10,6 +10,7 @@ import torch
 
 from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._machine.state import local, machine
 from fakeaccel._module import devices, memory, streams
 from fakeaccel._profiles.profile import DTYPES
@@ -23,7 +24,7 @@ def _capability(index: int) -> dict[str, Any]:
 
 
 def _refuse_graphs(*args: Any, **kwargs: Any) -> None:
-    raise UnsupportedError("the fake device cannot capture graphs: its kernels run at once")
+    raise fatal(UnsupportedError("the fake device cannot capture graphs: its kernels run at once"))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

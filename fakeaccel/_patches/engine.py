@@ -12,6 +12,7 @@ from fakeaccel._bridge.guard import device_guard
 from fakeaccel._bridge.recursion import require_stack
 from fakeaccel._machine.state import local
 from fakeaccel._ops.backward import forward_streams, has_side_streams, other_threads_streams
+from fakeaccel._ops.recovered_graphs import any_recovered, gradients_moved
 from fakeaccel._registry import Changes, patch
 
 
@@ -24,13 +25,15 @@ class _Engine(torch._C._ImperativeEngine):
         torch._C._set_multithreading_enabled(False)
         outside, local.in_backward = (local.chosen, local.in_backward), True
         try:
-            if not (local.context.backward_scopes or has_side_streams()):
+            if not (local.context.backward_scopes or has_side_streams() or any_recovered()):
                 with guard:
                     return super().run_backward(*args, **kwargs)
             with guard, contextlib.ExitStack() as stack:
                 for scope in [*local.context.backward_scopes, other_threads_streams]:
                     stack.enter_context(scope())
-                stack.enter_context(forward_streams(args[0] if args else kwargs["tensors"]))
+                roots = args[0] if args else kwargs["tensors"]
+                stack.enter_context(forward_streams(roots))
+                stack.enter_context(gradients_moved(roots))
                 return super().run_backward(*args, **kwargs)
         except SystemError:
             if (error := guard.take_error()) is None:

@@ -17,6 +17,8 @@ import fakeaccel
 from fakeaccel._bridge.sites import is_user_file
 from fakeaccel._checks.footprint import Baseline
 from fakeaccel._checks.scopes import Scope
+from fakeaccel._findings.policy import policy
+from fakeaccel._findings.reporting import report_error
 from fakeaccel._identity import identity
 from fakeaccel._libraries import pytest_items
 from fakeaccel._machine.state import machine
@@ -31,6 +33,20 @@ _LEFTOVERS = pytest.StashKey[Leftovers]()
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_LEFTOVERS] = Leftovers()
+
+
+def pytest_collection_finish() -> None:
+    """Only now does `sys.path` have the folders that pytest adds."""
+    try:
+        for name in policy.project.rank_local:
+            fakeaccel.rank_local(name)
+    except fakeaccel.FakeAccelError as error:
+        raise pytest.UsageError(f"fakeaccel: [tool.fakeaccel]: {error}") from None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish() -> None:
+    policy.note_peaks()  # a worker exits only after the reports are written
 
 
 def pytest_report_header() -> str:
@@ -95,7 +111,14 @@ def _fakeaccel_device(request: pytest.FixtureRequest) -> Iterator[None]:
     if baseline and item.stash.get(_PASSED, False):
         pytest_items.pytest_fixture_values.apply(item)
         if leaks := baseline.leaks():
-            pytest.fail(f"the test leaked {leaks}", pytrace=False)
+            _report_leak(f"the test leaked {leaks}", baseline)
+
+
+def _report_leak(message: str, baseline: Baseline) -> None:
+    try:
+        report_error(AssertionError(message), "leak", site=baseline.largest_addition())
+    except AssertionError:
+        raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 def _settings(item: pytest.Item) -> dict[str, Any]:

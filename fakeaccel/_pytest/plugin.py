@@ -9,6 +9,8 @@ from typing import Any
 import pytest
 
 from fakeaccel._errors import FakeAccelError
+from fakeaccel._pytest import findings
+from fakeaccel._reports import outputs
 from fakeaccel._settings import SETTINGS
 
 _HOOKS = "fakeaccel-tests"
@@ -26,7 +28,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for setting in SETTINGS:
         for option, keywords in setting.options("--fakeaccel-").items():
             group.addoption(option, **keywords)
-        parser.addini(f"fakeaccel_{setting.name}", setting.help, _INI_TYPES.get(setting.kind), default=None)
+        kind = None if setting.is_size else _INI_TYPES.get(setting.kind)
+        parser.addini(f"fakeaccel_{setting.name}", setting.help, kind, default=None)
+    for name, keywords in outputs.OPTIONS.items():
+        group.addoption(f"--fakeaccel-{name}", metavar="FILE", **keywords)
     group.addoption(
         "--fakeaccel-leaks", action="store_true", help="fail tests that leave device memory behind"
     )
@@ -69,7 +74,8 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
         return
     chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
     if not (options.fakeaccel or config.getini("fakeaccel")):
-        if options.fakeaccel_leaks or any(value is not None for value in chosen.values()):
+        files = [getattr(options, f"fakeaccel_{name}".replace("-", "_")) for name in outputs.OPTIONS]
+        if options.fakeaccel_leaks or any(value is not None for value in (*chosen.values(), *files)):
             raise pytest.UsageError(
                 "options such as --fakeaccel-profile and --fakeaccel-leaks need --fakeaccel"
             )
@@ -77,9 +83,14 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     for each in SETTINGS:
         if chosen[each.name] is None and (value := _ini(config, each.name)) not in (None, ""):
             chosen[each.name] = each.parse(str(value))
+    if options.fakeaccel_baseline is not None or options.fakeaccel_write_baseline is not None:
+        if options.fakeaccel_keep_going is False:
+            raise pytest.UsageError("fakeaccel: a baseline needs the run to keep going")
+        chosen["keep_going"] = True
     from fakeaccel._install import install_with
 
     try:
+        findings.start(config, options, chosen["keep_going"])
         install_with(**chosen)
     except FakeAccelError as error:
         raise pytest.UsageError(f"fakeaccel: {error}") from None

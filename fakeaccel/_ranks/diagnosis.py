@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from fakeaccel._bridge.sites import describe
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._ranks.scheduler import Job, Task, current_rank
 from fakeaccel._ranks.wording import name_ranks, table
 
@@ -14,14 +15,15 @@ def with_seed(error: Exception) -> Exception:
     """A copy of one of our errors for this rank to raise, which says how to repeat the run."""
     rank = current_rank()
     ending = f"\n{_seed_line(rank.job)}" if rank else ""
-    return type(error)(str(error).removesuffix(ending) + ending)
+    copy = type(error)(str(error).removesuffix(ending) + ending)
+    if finding := getattr(error, "finding", None):
+        vars(copy)["finding"] = finding
+    return copy
 
 
 def verdict(job: Job) -> tuple[Task, Exception]:
     """The task in which to raise when every rank waits or has ended, and what to raise."""
-    waiting = sorted(
-        job.waiting(), key=lambda task: (task.wait_mode, bool(task.awaited and task.awaited.is_proxy))
-    )
+    waiting = sorted(job.waiting(), key=_victims_first)
     dead = {rank.number for rank in job.ranks if rank.death is not None}
     for task in waiting if dead else ():
         assert task.awaited is not None
@@ -32,7 +34,7 @@ def verdict(job: Job) -> tuple[Task, Exception]:
             )
     for task in {task.awaited.describe(): task for task in reversed(waiting) if task.awaited}.values():
         if task.awaited and (mismatch := task.awaited.disagreement()):
-            return task, CollectiveMismatchError(f"{mismatch}\n{_seed_line(job)}")
+            return task, fatal(CollectiveMismatchError(f"{mismatch}\n{_seed_line(job)}"), site=task.site)
     return waiting[0], deadlock(job)
 
 
@@ -69,7 +71,12 @@ def deadlock(job: Job, stuck: Mapping[Task, str] | None = None) -> DeadlockError
         lines.append("In-process ranks share one process: hold no lock across a call that waits for another.")
     elif cycle := _cycle(waits):
         lines.append("They wait in a cycle: " + " -> ".join(f"rank {number}" for number in cycle))
-    return DeadlockError("\n".join([*lines, _seed_line(job)]))
+    sites = [task.site for task in sorted(job.waiting(), key=_victims_first) if task.site]
+    return fatal(DeadlockError("\n".join([*lines, _seed_line(job)])), site=next(iter(sites), None))
+
+
+def _victims_first(task: Task) -> tuple[int, bool]:
+    return task.wait_mode, bool(task.awaited and task.awaited.is_proxy)
 
 
 def _cycle(waits: Mapping[int, list[int]]) -> list[int]:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 
 from fakeaccel._errors import DeadlockError, FakeAccelError, RankKilled, UsageError
+from fakeaccel._machine.peaks import note_peaks
 from fakeaccel._machine.state import channels, local, machine
 from fakeaccel._ranks import diagnosis, watchdog
 from fakeaccel._ranks.hooks import Hooks
@@ -186,6 +187,7 @@ def end_rank(rank: Rank) -> None:
     """The last thing that its main thread does, however it went."""
     profiling.stop_abandoned(rank)
     rank.ended = True
+    note_peaks(rank.context)
     channels.finish(rank.context.mark())
     for hook in rank.job.parts[Hooks]:
         hook.rank_ended(rank)

@@ -10,10 +10,9 @@ import threading
 from collections.abc import Sequence
 from typing import cast
 
-from fakeaccel._checks.races import reuse, wording
+from fakeaccel._checks.races import ordering, reuse, wording
 from fakeaccel._checks.races.footprints import footprints_of
 from fakeaccel._checks.races.history import History
-from fakeaccel._errors import StreamRaceError
 from fakeaccel._machine.activity import Activity, Kind
 from fakeaccel._machine.memory import Allocation, Region
 from fakeaccel._machine.state import channels
@@ -38,11 +37,18 @@ def observe(activity: Activity[object], reads: Sequence[Region], writes: Sequenc
 
 
 def _observe_shared(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
-    with _lock:
-        _check(activity, reads, writes)
+    while True:
+        with _lock:
+            race = _check(activity, reads, writes)
+        if race is None:
+            return
+        reuse.report_race(race)
+        ordering.stream_waits(activity.stream, race.earlier)
 
 
-def _check(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def _check(
+    activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]
+) -> wording.Race | None:
     shared, selection = [], activity.selection
     for regions, writing in ((reads, False), (writes, True)):
         for region in regions:
@@ -53,8 +59,7 @@ def _check(activity: Activity[object], reads: Sequence[Region], writes: Sequence
                 history = _history_of(allocation)
                 for footprint in footprints_of(selection, allocation, region.geometry):
                     if conflict := history.conflict(activity, footprint, writing):
-                        reuse.ignore_pending_work()
-                        raise _race(*conflict, activity, writing)
+                        return _race(*conflict, activity, writing)
                     shared.append((history, footprint, writing))
             elif writing:
                 region.write = activity
@@ -63,6 +68,7 @@ def _check(activity: Activity[object], reads: Sequence[Region], writes: Sequence
     # Only now, so that a refused activity leaves no trace and the program can mend it and go on.
     for history, footprint, writing in shared:
         history.add(activity, footprint, writing)
+    return None
 
 
 def observe_record(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
@@ -91,16 +97,17 @@ def _freed(allocation: Allocation) -> None:
         reuse.note_free(allocation.stream, _history_of(allocation).unprotected(allocation.stream))
 
 
-def _race(earlier: Activity[object], wrote: bool, later: Activity[object], writes: bool) -> StreamRaceError:
+def _race(earlier: Activity[object], wrote: bool, later: Activity[object], writes: bool) -> wording.Race:
     on_groups_stream = earlier.stream.label != f"stream {earlier.stream.id}"
     if earlier.kind is Kind.COLLECTIVE and on_groups_stream:
         mend = f"Call wait() on the Work that {earlier.name} returned before touching its tensors."
     else:
         module = f"torch.{later.stream.allocator.device.type}"
         mend = f"Order them, before the second line: {module}.current_stream().wait_stream(the_other_stream)"
-    return wording.race(
+    return wording.Race(
         f"{wording.name_of(later)} on {later.stream} {wording.noun(writes)}s a tensor that "
         f"{wording.name_of(earlier)} on {earlier.stream.label} may still be {wording.gerund(wrote)}",
         [(wording.noun(wrote), earlier.site), (wording.noun(writes), later.site)],
         mend,
+        earlier,
     )

@@ -18,7 +18,6 @@ from fakeaccel._bridge.sites import user_site
 from fakeaccel._checks.races import reuse, wording
 from fakeaccel._checks.races.grid import Grid
 from fakeaccel._checks.races.spans import Span, run_of
-from fakeaccel._errors import StreamRaceError
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.memory import Array
 from fakeaccel._machine.state import machine
@@ -33,7 +32,17 @@ _tick = operator.itemgetter(0)
 class Transfer:
     """The host's side of one pending copy, or of the part of it that no later copy stands for."""
 
-    __slots__ = ("__weakref__", "activity", "armed", "poison", "span", "storage", "values", "writes")
+    __slots__ = (
+        "__weakref__",
+        "activity",
+        "armed",
+        "itemsize",
+        "poison",
+        "span",
+        "storage",
+        "values",
+        "writes",
+    )
 
     def __init__(
         self, activity: Activity[object], storage: torch.UntypedStorage, span: Span, dtype: torch.dtype
@@ -42,6 +51,7 @@ class Transfer:
         self.storage = weakref.ref(storage)
         self.span = run_of(span.start, span.stop)  # a copy that leaves gaps is staged, and never pending
         self.writes = activity.name == "d2h"
+        self.itemsize = dtype.itemsize
         self.poison = poison_byte(dtype)
         self.values: Array = self.bytes.copy()  # what an upload reads, or a download's poison stands for
         self.armed = not self.writes  # whether the bytes are watched, which a download's are under poison
@@ -62,6 +72,15 @@ class Transfer:
             self.bytes[:] = self.values
             self.armed = False
 
+    def reveal_unwritten(self) -> None:
+        """`reveal`, but for the elements that the host has written since."""
+        if self.armed:
+            width = math.gcd(len(self.values), self.itemsize)
+            now = self.bytes.reshape(-1, width)
+            hidden = (now == self.poison).all(axis=1)
+            now[hidden] = self.values.reshape(-1, width)[hidden]
+            self.armed = False
+
     def within(self, span: Span) -> Transfer:
         """Its part between the ends of `span`."""
         start, stop = max(self.span.start, span.start), min(self.span.stop, span.stop)
@@ -72,15 +91,15 @@ class Transfer:
         part.values = self.values[start - self.span.start : stop - self.span.start]
         return part
 
-    def race(self, culprit: str, label: str) -> StreamRaceError:
-        reuse.ignore_pending_work()
+    def race(self, culprit: str, label: str) -> wording.Race:
         activity = self.activity
         module = f"torch.{activity.stream.allocator.device.type}"
-        return wording.race(
+        return wording.Race(
             f"{culprit} pinned memory that a non_blocking copy on {activity.stream} "
             f"may still be {wording.gerund(self.writes)}",
             [(wording.noun(self.writes), activity.site), (label, user_site())],
             f"Wait for the copy first, with {module}.synchronize() or an event's synchronize().",
+            activity,
         )
 
 
@@ -172,10 +191,10 @@ class Buffer:
             return
         # It is reported once, and a download that came late would overwrite what the host wrote.
         for each in self.downloads(transfer.span):
-            each.reveal()
+            each.reveal_unwritten()
         for each in self.uploads(transfer.span):
             each.armed = False
-        raise transfer.race("between these lines, the host wrote", "found")
+        reuse.report_race(transfer.race("between these lines, the host wrote", "found"))
 
     def _is_untouched(self, transfer: Transfer) -> bool:
         now, span = transfer.bytes, transfer.span

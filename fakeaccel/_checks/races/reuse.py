@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fakeaccel._bridge.sites import Site, user_site
 from fakeaccel._checks.races import wording
 from fakeaccel._errors import StreamRaceError
+from fakeaccel._findings.reporting import report
 from fakeaccel._machine.activity import Activity
 from fakeaccel._machine.memory import Allocation, Region
 from fakeaccel._machine.state import channels, local, machine
@@ -40,9 +41,14 @@ class _FreedBlocks:
         self.ignored: weakref.WeakKeyDictionary[Timeline, int] = weakref.WeakKeyDictionary()  # up to a tick
 
 
-def ignore_pending_work() -> None:
-    """Call it with every race: that error cuts the program short of its waits, and frees its tensors."""
-    machine.parts[_FreedBlocks].ignored.update(local.context.mark().items())
+def report_race(race: wording.Race) -> None:
+    """The way for every race: its error cuts the program short of its waits, and frees its tensors."""
+    device = race.earlier.stream.allocator.device
+    try:
+        report(StreamRaceError, f"{race.headline}.", race.mend, lines=race.lines, device=device)
+    except StreamRaceError:
+        machine.parts[_FreedBlocks].ignored.update(local.context.mark().items())
+        raise
 
 
 def note_free(owner: Timeline, uses: list[Activity[object]]) -> None:
@@ -95,20 +101,22 @@ def _check(
             del frees[stream]
         elif allocation.birth.tick > freed.tick and not activity.stream.follows(stream, freed.use.tick):
             del frees[stream]
-            ignore_pending_work()
-            raise _race(freed, activity)
+            report_race(_race(freed, activity))
+            for waiting in {freed.owner, activity.stream}:
+                waiting.wait(stream.mark(freed.use.tick))
 
 
 def _has_caught_up(freed: FreedInUse) -> bool:
     return freed.owner.follows(freed.use.stream, freed.use.tick)
 
 
-def _race(freed: FreedInUse, later: Activity[object]) -> StreamRaceError:
+def _race(freed: FreedInUse, later: Activity[object]) -> wording.Race:
     use = freed.use
-    return wording.race(
+    return wording.Race(
         f"{wording.name_of(later)} on {later.stream} writes a new tensor, which may have the memory of a "
         f"freed one that {wording.name_of(use)} on {use.stream.label} may still be using",
         [("use", use.site), ("free", freed.site), ("write", later.site)],
         f"Call tensor.record_stream() with {use.stream.label} before dropping the tensor, "
         f"or make {freed.owner.label} wait for that stream.",
+        use,
     )

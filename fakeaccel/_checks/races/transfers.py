@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from fakeaccel._checks.exemptions import Exemption, is_exempt
-from fakeaccel._checks.races import wording
+from fakeaccel._checks.races import ordering, reuse, wording
 from fakeaccel._checks.races.guards import Guard
 from fakeaccel._checks.races.pinned_buffers import Buffer, Transfer, transfers_up_to
 from fakeaccel._checks.races.spans import Span, span_of
@@ -91,21 +91,30 @@ def _host_side(reads: Sequence[Region], writes: Sequence[Region]) -> torch.Tenso
 def _before_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     if not _buffers() or (host := _host_side(reads, writes)) is None:
         return
+    while race := _prepare_copy(activity, host):
+        reuse.report_race(race)
+        if activity.detail is CopyMode.STAGED:
+            ordering.host_waits(race.earlier)
+        else:
+            ordering.stream_waits(activity.stream, race.earlier)
+
+
+def _prepare_copy(activity: Activity[CopyMode], host: torch.Tensor) -> wording.Race | None:
     with _lock, torch._C.DisableTorchFunction():
         if (buffer := _buffer_of(host)) is None:
-            return
+            return None
         span, writing = _span(host), activity.name == "d2h"
         downloads = buffer.downloads(span)
         if downloads and activity.detail is CopyMode.STAGED:
-            raise downloads[0].race(
-                "to gather or convert it for a copy to the device, the host reads", "read"
-            )
+            culprit = "to gather or convert it for a copy to the device, the host reads"
+            return downloads[0].race(culprit, "read")
         uploads = buffer.uploads(span) if writing else buffer.recent_uploads(span)
         for each in downloads + uploads if writing else downloads:
             if not _follows(activity, each):
                 verb = wording.noun(writing)
-                raise each.race(f"{wording.name_of(activity)} on {activity.stream} {verb}s", verb)
+                return each.race(f"{wording.name_of(activity)} on {activity.stream} {verb}s", verb)
         _supersede(buffer, activity, span, downloads + uploads)
+    return None
 
 
 def _follows(activity: Activity[CopyMode], earlier: Transfer) -> bool:
@@ -176,11 +185,18 @@ def _watch(tensor: torch.Tensor) -> None:
 
 
 def _check_host_access(tensor: torch.Tensor, op: str, writes: bool) -> None:
+    while race := _race_with_host(tensor, op, writes):
+        reuse.report_race(race)
+        ordering.host_waits(race.earlier)
+
+
+def _race_with_host(tensor: torch.Tensor, op: str, writes: bool) -> wording.Race | None:
     with _lock:
         if (buffer := _buffer_of(tensor)) is not None:
             span = _span(tensor)
             for each in buffer.downloads(span) + (buffer.uploads(span) if writes else []):
-                raise each.race(f"`{op}` on the host {wording.noun(writes)}s", wording.noun(writes))
+                return each.race(f"`{op}` on the host {wording.noun(writes)}s", wording.noun(writes))
+    return None
 
 
 _guard = Guard(check=_check_host_access, watch=_watch)

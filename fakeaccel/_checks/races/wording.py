@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from fakeaccel._bridge.sites import Site, describe
-from fakeaccel._errors import StreamRaceError
+from typing import NamedTuple
+
+from fakeaccel._bridge.sites import Site
 from fakeaccel._machine.activity import Activity, Kind
 
 _COPIES = {"h2d": "a copy to the device", "d2h": "a copy to the host", "d2d": "a copy"}
@@ -21,8 +22,10 @@ def gerund(writes: bool) -> str:
     return "writing" if writes else "reading"
 
 
-def race(headline: str, lines: list[tuple[str, Site]], mend: str) -> StreamRaceError:
-    """A race's error: what happened, the user's lines in the order that they ran, and how to mend it."""
-    width = max(len(label) for label, _ in lines) + 1
-    table = "".join(f"  {label + ':':<{width}} {describe(site)}\n" for label, site in lines)
-    return StreamRaceError(f"{headline}.\n{table}{mend}")
+class Race(NamedTuple):
+    """One that has been seen. It is reported outside any lock, as going on may mean waiting for a rank."""
+
+    headline: str
+    lines: list[tuple[str, Site]]  # the user's, in the order that they ran
+    mend: str
+    earlier: Activity[object]

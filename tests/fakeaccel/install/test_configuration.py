@@ -72,7 +72,7 @@ def test_an_error_ends_the_block():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"memory": "1GB"}, "whole number of bytes"),
+        ({"memory": "1G"}, "whole number of bytes"),
         ({"memory": 0}, "whole number of bytes"),
         ({"memory": True}, "whole number of bytes"),
         ({"races": "no"}, "races must be True or False"),

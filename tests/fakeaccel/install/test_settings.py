@@ -7,13 +7,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import fakeaccel
 from fakeaccel._settings import SETTINGS, Settings
 from tests.support import run_python
 
-CHANGED = "name=acme,device_count=3,backend=accl,profile=mps,races=0,poison=0"
+CHANGED = "name=acme,device_count=3,backend=accl,profile=mps,races=0,poison=0,memory=2000000,keep_going=1"
 OPTIONS = ["name=acme", "device-count=3", "backend=accl", "profile=mps", "no-races", "no-poison"]
+OPTIONS += ["memory=2 MB", "keep-going"]
 SHOW = "import os; print(os.environ['FAKEACCEL'])"
 
 
@@ -34,6 +36,30 @@ def test_run_has_an_option_for_each(run_program):
 def test_an_option_wins_over_the_variable_and_leaves_the_rest_of_it(run_program):
     output = run_program(SHOW, "--races", "--no-gaudi", env={"FAKEACCEL": "races=0,gaudi=1,device_count=2"})
     assert output == "device_count=2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [("80GiB", 80 * 2**30), ("24 GB", 24 * 10**9), (" 1.5 mib ", 3 * 2**19), ("4096", 4096), ("512 B", 512)],
+)
+def test_memory_may_be_text(text, nbytes):
+    with fakeaccel.configure(memory=text):
+        assert torch.accelerator.get_memory_info()[1] == nbytes
+
+
+@pytest.mark.parametrize("text", ["80G", "1.5", "0 GB", "-1GB", "1,5 GB", "GB", "", "9" * 5000])
+def test_memory_that_is_ambiguous_or_impossible_is_refused(text):
+    with pytest.raises(fakeaccel.FakeAccelError, match="such as '80GiB'"):
+        fakeaccel.configure(memory=text)
+
+
+def test_memory_wins_over_any_profiles(run_program):
+    source = """
+        import fakeaccel, torch
+        with fakeaccel.configure(profile=fakeaccel.Profile("large", memory=2**40)):
+            print(torch.accelerator.get_memory_info()[1])
+    """
+    assert run_program(source, env={"FAKEACCEL": "memory=1 MiB"}) == f"{2**20}\n"
 
 
 def test_a_bad_option_is_named(cli, write):

@@ -1,5 +1,6 @@
 """For each patch of the command line, the plugin and the Gaudi stand-in, a program that needs it."""
 
+import atexit
 import contextlib
 import importlib.util
 import io
@@ -43,12 +44,27 @@ def _leaves_a_trace(ending):
         return os.path.exists(f"{path}.json")
 
 
-def trace_at_sigterm():
+def saved_at_sigterm():
     assert _leaves_a_trace("signal.raise_signal(signal.SIGTERM)")
 
 
-def trace_at_os_exit():
+def saved_at_os_exit():
     assert _leaves_a_trace("os._exit(0)")
+
+
+def saved_at_exit():
+    with _script("") as path:
+        main(["run", "--report", f"{path}.json", path])
+        atexit._run_exitfuncs()
+        assert os.path.exists(f"{path}.json")
+
+
+def run_variable():
+    with _script("import os; assert os.path.isdir(os.environ['FAKEACCEL_RUN'])") as path:
+        try:
+            main(["run", "--keep-going", path])
+        finally:
+            atexit._run_exitfuncs()
 
 
 def _pytest(source):

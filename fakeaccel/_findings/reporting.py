@@ -1,0 +1,105 @@
+"""What a check calls: `report` where the program could go on, and `fatal` where it cannot."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+from fakeaccel._bridge.sites import Site, describe, user_site
+from fakeaccel._errors import (
+    CollectiveMismatchError,
+    DeadlockError,
+    DeviceMismatchError,
+    HostSyncError,
+    StreamRaceError,
+    UnsupportedError,
+)
+from fakeaccel._findings import blame
+from fakeaccel._findings.policy import Place, policy
+from fakeaccel._findings.record import KINDS, Finding, Line
+from fakeaccel._findings.runs import current_test
+
+_E = TypeVar("_E", bound=Exception)
+Lines = Sequence[tuple[str, Site]]  # each with its role, in the order that they ran
+
+_KINDS: dict[type[Exception], str] = {
+    DeviceMismatchError: "placement",
+    StreamRaceError: "race",
+    HostSyncError: "sync",
+    UnsupportedError: "unsupported",
+    CollectiveMismatchError: "collective",
+    DeadlockError: "deadlock",
+}
+_OWN_LINE = re.compile(r"\n  at .*")
+
+
+def report(
+    error_type: type[Exception], message: str, mend: str, *, lines: Lines = (), device: object = None
+) -> None:
+    """Raise the error, unless the policy says to go on. The caller must then still give the right values."""
+    finding, goes_on = _submit(_KINDS[error_type], message, mend, lines, device, None)
+    if not goes_on:
+        raise _carrying(error_type(f"{message}\n{_table(lines)}{mend}"), finding) from None
+
+
+def report_error(error: Exception, kind: str | None = None, *, site: Site = None) -> None:
+    """`report` for an error that has its words already. `site` is its line, if that is not the caller's."""
+    if not _submit_error(error, kind, site, None):
+        try:
+            raise error
+        finally:
+            del error  # or the traceback would be a cycle, and keep the program's tensors
+
+
+def fatal(error: _E, kind: str | None = None, *, site: Site = None, device: object = None) -> _E:
+    """List an error from which no right value can follow, and return it to be raised."""
+    _submit_error(error, kind, site, device)
+    return error
+
+
+def _submit_error(error: Exception, kind: str | None, site: Site, device: object) -> bool:
+    kind = kind or _KINDS[type(error)]
+    finding, goes_on = _submit(kind, _OWN_LINE.sub("", str(error)), KINDS[kind].mend, (), device, site)
+    _carrying(error, finding)
+    return goes_on
+
+
+def _submit(
+    kind: str, message: str, mend: str, lines: Lines, device: object, site: Site
+) -> tuple[Finding, bool]:
+    places = [blame.place_of(site)] if site else blame.places_here()
+    others = [_line(role, blame.place_of(each, with_module=False)) for role, each in lines]
+    if not others:
+        others = [_line("inside", each) for each in places[1:]]
+    own, test = places[0], current_test()
+    finding = Finding(
+        kind,
+        message,
+        mend,
+        own.file,
+        own.line,
+        own.source,
+        own.function,
+        tuple(others),
+        rank=policy.rank(),
+        device=None if device is None else str(device),
+        test=None if policy.run and test == policy.run.outer_test else test,
+    )
+    return finding, policy.accept(finding, places)
+
+
+def _line(role: str, place: Place) -> Line:
+    return Line(role, place.file, place.line, place.source)
+
+
+def _carrying(error: _E, finding: Finding) -> _E:
+    vars(error)["finding"] = finding
+    return error
+
+
+def _table(lines: Lines) -> str:
+    if not lines:
+        return f"  at {describe(user_site())}\n"
+    width = max(len(role) for role, _ in lines) + 1
+    return "".join(f"  {role + ':':<{width}} {describe(site)}\n" for role, site in lines)

@@ -1,0 +1,33 @@
+"""Putting `keep_going` in force, and joining the run of a parent process."""
+
+from __future__ import annotations
+
+import os
+
+from fakeaccel._findings import project
+from fakeaccel._findings.policy import policy
+from fakeaccel._findings.runs import Run
+from fakeaccel._machine.peaks import note_peaks
+from fakeaccel._settings import Settings
+
+
+def use(settings: Settings) -> None:
+    policy.keep_going, policy.note_peaks = settings.keep_going, note_peaks
+    if policy.run is not None:
+        return
+    if run := Run.inherited():
+        from fakeaccel._reports.endings import saved_at_exit
+
+        policy.run = run
+        saved_at_exit.apply(_leave_run)
+    elif settings.keep_going:
+        from fakeaccel._reports.outputs import Outputs
+        from fakeaccel._reports.session import Session
+
+        session = Session(project.load(project.find_root(os.curdir)), Outputs())
+        session.finish_with_the_process(at_sigterm=False)
+
+
+def _leave_run() -> bool:
+    note_peaks()
+    return True

@@ -1,0 +1,100 @@
+"""Going on after a misplaced operand: it is moved to the device of the others, as by `.to()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from fakeaccel._findings.policy import unreported
+from fakeaccel._identity import identity
+from fakeaccel._machine.tensors import CPU
+from fakeaccel._ops import library, placement, recovered_graphs, writes
+from fakeaccel._ops.placement import Place
+
+
+def run_moved(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Report a kernel's call that mixes devices, and make it again on one. What it writes is copied back."""
+    if not recovered_graphs.is_in_recovered_node():
+        placement.report_mismatch(op, args, kwargs)
+    recovered_graphs.note_node(writes=op._schema.is_mutable)
+    with torch._C.DisableTorchFunction():
+        return _run_on_one_device(op, args, kwargs)
+
+
+def _run_on_one_device(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    named, schema = library.by_name(op, args, kwargs), {each.name: each for each in op._schema.arguments}
+    written = [name for name in named if writes.may_write(op, schema[name])]
+    device = _home([named[name] for name in written], named)
+    moved = {}
+    with unreported("sync"):
+        for name, value in named.items():
+            place = placement.place_of(op, name, name in written)
+            moved[name] = _moved(value, CPU if place is Place.HOST else device, place)
+    result = _call(op, moved, len(args))
+    originals = {}
+    with unreported("sync"), torch._C._AutoDispatchBelowADInplaceOrView():
+        for name in written:
+            for original, copy in zip(_tensors(named[name]), _tensors(moved[name]), strict=True):
+                if copy is not original:
+                    originals[id(copy)] = original
+                    if original.shape != copy.shape:
+                        original.resize_(copy.shape)
+                    original.copy_(copy)
+    return pytree.tree_map(lambda each: originals.get(id(each), each), result)
+
+
+def run_together(
+    op: OpOverload, recipe: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run a composite's recipe, after the mismatch of its tensors has been reported."""
+    recovered_graphs.note_node()
+    named = library.by_name(op, args, kwargs)
+    device = _home([], named)
+    with unreported("sync"):
+        moved = {
+            name: value if name == "batch_sizes" else _moved(value, device, Place.DEVICE)
+            for name, value in named.items()
+        }
+    return _call(recipe, moved, len(args))
+
+
+def fetched(op: OpOverload, argument: str, tensor: Tensor) -> Tensor:
+    """Report an argument that the op takes only on the CPU, and return a copy there."""
+    if not recovered_graphs.is_in_recovered_node():
+        placement.report_not_on_host(op, argument, tensor)
+    recovered_graphs.note_node()
+    with unreported("sync"):
+        return tensor.cpu()
+
+
+def _call(function: Callable[..., Any], named: dict[str, Any], positional: int) -> Any:
+    items = list(named.items())
+    return function(*(value for _, value in items[:positional]), **dict(items[positional:]))
+
+
+def _home(written: Sequence[object], named: dict[str, Any]) -> torch.device:
+    """The device of what is written, or else that of most operands."""
+    for values in (written, list(named.values())):
+        if devices := [each.device for each in _tensors(values) if identity.is_ours(each.device)]:
+            return max(devices, key=devices.count)
+    generators = [each.device for each in named.values() if isinstance(each, torch.Generator)]
+    return next(filter(identity.is_ours, generators), torch.device(identity.name))
+
+
+def _moved(value: Any, device: torch.device, place: Place) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(each, device, place) for each in value)
+    if not isinstance(value, Tensor):
+        return value
+    if value.is_cpu and (place is Place.ANYWHERE or (place is Place.DEVICE_OR_SCALAR and not value.dim())):
+        return value
+    return value.to(device)
+
+
+def _tensors(value: object) -> list[Tensor]:
+    return [each for each in pytree.tree_leaves(value) if isinstance(each, Tensor)]

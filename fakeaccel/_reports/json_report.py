@@ -1,0 +1,24 @@
+"""The JSON report. docs/adopting.md describes its fields, which later releases must keep."""
+
+from __future__ import annotations
+
+import json
+
+from fakeaccel._findings.record import to_json
+from fakeaccel._reports.results import Results
+
+FORMAT = 1
+
+
+def render(results: Results) -> str:
+    document = {
+        "format": FORMAT,
+        "complete": results.complete,
+        "findings": [to_json(each) for each in results.findings],
+        "known": [to_json(each) for each in results.known],
+        "stale": [each._asdict() for each in results.stale],
+        "notes": results.notes,
+        "ignored": results.ignored,
+        "ranks": [each._asdict() for each in results.ranks],
+    }
+    return json.dumps(document, indent=2) + "\n"

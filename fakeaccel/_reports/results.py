@@ -1,0 +1,60 @@
+"""All that the processes of a run have noted, merged."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fakeaccel._findings import baseline
+from fakeaccel._findings.project import Project
+from fakeaccel._findings.record import Finding, Tally, from_json
+from fakeaccel._findings.runs import Run
+
+
+class Peak(NamedTuple):
+    """The most that a rank has had on any one device, in bytes."""
+
+    rank: int
+    peak_allocated: int
+    peak_reserved: int
+
+
+@dataclasses.dataclass
+class Results:
+    project: Project
+    findings: list[Finding]  # those that the baseline lacks, by file and line
+    known: list[Finding]
+    stale: list[baseline.Entry]
+    notes: list[str]
+    ignored: int  # how many lines an ignore has silenced
+    ranks: list[Peak]
+    kept_going: bool  # whether any process has had a finding under `keep_going`
+    complete: bool  # whether the program came to its end
+
+
+def gather(run: Run, entries: Sequence[baseline.Entry], complete: bool) -> Results:
+    findings, notes, ignored, kept_going = [], set(), set(), False
+    peaks: dict[int, Peak] = {}
+    for topic, value, count in run.read():
+        if topic == "note":
+            notes.add(value)
+        elif topic == "ignored":
+            ignored.add(tuple(value))
+        elif topic == "peak":
+            peaks[value[0]] = Peak(*map(max, value, peaks.get(value[0], value)))
+        else:
+            findings.append(dataclasses.replace(from_json(value), count=count))
+            kept_going |= topic == "collected"
+    tally = Tally()
+    for finding in sorted(findings, key=_order):
+        tally.add(finding)
+    new, known, stale = baseline.compare(tally.findings(), entries)
+    ranks = sorted(peaks.values()) or [Peak(0, 0, 0)]
+    known.sort(key=_order)
+    return Results(run.project, new, known, stale, sorted(notes), len(ignored), ranks, kept_going, complete)
+
+
+def _order(finding: Finding) -> tuple[object, ...]:
+    """Of those at one line, the same comes first however the processes were scheduled."""
+    return finding.file, finding.line, finding.kind, finding.rank or 0, finding.test or "", finding.message
