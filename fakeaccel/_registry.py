@@ -13,7 +13,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._imports import ImportHook
@@ -100,6 +100,7 @@ class Patch:
     reason: str
     scope: Scope
     when: str | None  # what applies it, if that is not the start of its scope
+    only: str | None  # the dispatch key of the one identity that needs it
     function: _Function
     has_run: bool = False
     failed: bool = False
@@ -131,10 +132,12 @@ class Registry:
     def __init__(self) -> None:
         self.patches: list[Patch] = []
         self.imports = ImportHook()
+        self.dispatch_key: str | None = None  # of the identity in force
         self.keep_going = False  # past a patch that fails, so that the doctor can list them all
 
-    def activate(self) -> None:
+    def activate(self, dispatch_key: str) -> None:
         """Apply the process's patches whose targets are imported, and the others when theirs are."""
+        self.dispatch_key = dispatch_key
         order = {name: position for position, name in enumerate(list(sys.modules))}
         for each in sorted(
             self._automatic(Scope.PROCESS), key=lambda each: order.get(each.target, len(order))
@@ -155,24 +158,35 @@ class Registry:
                 stack.callback(each.apply(job).undo)
             yield
 
+    def needed(self) -> list[Patch]:
+        """The patches of the identity in force."""
+        return [each for each in self.patches if each.only in (None, self.dispatch_key)]
+
     def _automatic(self, scope: Scope) -> list[Patch]:
-        return [each for each in self.patches if each.scope is scope and each.when is None]
+        return [each for each in self.needed() if each.scope is scope and each.when is None]
 
 
 registry = Registry()
 
 
 def patch(
-    target: str, reason: str, *, scope: Scope = Scope.PROCESS, when: str | None = None
+    target: str,
+    reason: str,
+    *,
+    scope: Scope = Scope.PROCESS,
+    when: str | None = None,
+    only: Literal["CUDA", "PrivateUse1"] | None = None,
 ) -> Callable[[_Function], Patch]:
     """Register a patch.
 
     One for the process is applied once both the device and `target` are there, and one for a job as
     each job starts. One that says `when` it is wanted is applied by the code that wants it.
+    `only` keeps it to one identity.
     """
 
     def register(function: _Function) -> Patch:
-        registry.patches.append(entry := Patch(function.__name__, target, reason, scope, when, function))
+        entry = Patch(function.__name__, target, reason, scope, when, only, function)
+        registry.patches.append(entry)
         return entry
 
     return register

@@ -11,6 +11,9 @@ from fakeaccel._errors import UsageError
 
 VARIABLE = "FAKEACCEL"
 MAX_DEVICES = 127  # torch keeps a device index in a signed byte
+MAX_CUDA_DEVICES = 8  # those of torch's stand-in for CUDA's device guard
+
+_CUDA_DEFAULTS = {"name": "cuda", "backend": "nccl", "profile": "h100"}
 
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
@@ -54,6 +57,7 @@ class Setting(NamedTuple):
 
 
 SETTINGS = (
+    Setting("cuda", bool, "be the CUDA device itself, with the backend nccl", fixed=True),
     Setting(
         "name",
         str,
@@ -90,6 +94,7 @@ _BY_NAME = {each.name: each for each in SETTINGS}
 class Settings:
     """A value for each setting."""
 
+    cuda: bool = False
     name: str = "hpu"
     device_count: int = 8
     backend: str = "hccl"
@@ -101,15 +106,31 @@ class Settings:
     def __post_init__(self) -> None:
         for each in SETTINGS:
             each.check(getattr(self, each.name))
+        if self.cuda and (self.name, self.backend) != ("cuda", "nccl"):
+            raise SettingsError("with cuda, the device is named 'cuda' and the backend 'nccl': give neither")
+        if self.cuda and self.device_count > MAX_CUDA_DEVICES:
+            raise SettingsError(
+                f"with cuda, device_count must be from 1 to {MAX_CUDA_DEVICES}, not {self.device_count}"
+            )
+
+    def updated(self, **given: Any) -> Settings:
+        """These settings with some changed. Where that changes `cuda`, its defaults change with it."""
+        old, new = _defaults(self.cuda), _defaults(given.get("cuda", self.cuda))
+        moved = {name: new[name] for name in _CUDA_DEFAULTS if getattr(self, name) == old[name]}
+        return dataclasses.replace(self, **moved | given)
 
     def encode(self) -> str:
         """The value of the environment variable that gives these settings."""
         pairs = [
             f"{each.name}={int(value) if each.kind is bool else value}"
             for each in SETTINGS
-            if (value := getattr(self, each.name)) != getattr(Settings, each.name)
+            if (value := getattr(self, each.name)) != _defaults(self.cuda)[each.name]
         ]
         return ",".join(pairs) or "1"
+
+
+def _defaults(cuda: bool) -> dict[str, Any]:
+    return {each.name: getattr(Settings, each.name) for each in SETTINGS} | (_CUDA_DEFAULTS if cuda else {})
 
 
 def decode(text: str) -> Settings | None:
@@ -125,7 +146,7 @@ def decode(text: str) -> Settings | None:
             if key in values:
                 raise SettingsError(f"{key} is given twice")
             values[key] = _BY_NAME[key].parse(value)
-        return Settings(**values)
+        return Settings().updated(**values)
     except SettingsError as error:
         raise SettingsError(
             f"{VARIABLE}={text!r} is malformed: {error}. Use 1, or a form like device_count=2,profile=cuda"

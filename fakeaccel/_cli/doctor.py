@@ -96,6 +96,8 @@ def _print_patches() -> None:
 
 def _state_of(patch: Patch) -> str:
     scope = "for a job" if patch.scope is Scope.JOB else "for the process"
+    if patch not in registry.needed():
+        return f"not needed, as it is only for {patch.only}"
     if patch.failed:
         return f"FAILED on {patch.target}"
     if patch.when:

@@ -69,7 +69,9 @@ def create(options: Any, backend_options: Any = None) -> Group:
         )
     label = group_label(options.group_id, ranks, request.description)
     matcher = _matcher(options.group_id, label, ranks, options.group_rank, options.store, options.timeout)
-    return Group(matcher, options.group_rank, request.backends, options.store, options.timeout, split)
+    group = Group(matcher, options.group_rank, request.backends, options.store, options.timeout, split)
+    group.options = backend_options
+    return group
 
 
 def split(
@@ -136,9 +138,9 @@ def new_group(
 ) -> Any:
     """Stand in for the function with which torch makes every group, on members and others alike."""
     rank, backends = current_rank(), _backends(backend)
-    ours = identity.backend
+    ours, plugin = identity.backend, identity.backend_plugin
     # gloo would block in C++, and no other rank could run.
-    served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or ours in backends.values())
+    served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or identity.name in backends)
     if rank is not None and not ranks:
         rank.context.parts[_Joined].world = rank.context.parts[Rendezvous].begin(size)
     if not served:
@@ -158,12 +160,12 @@ def new_group(
     _current.request = _Request(backends, options.get("group_desc"))
     try:
         device_id = options.pop("device_id", None)
-        group, group_store = original(size, position, ranks, dist.Backend(ours), store, name, **options)
+        group, group_store = original(size, position, ranks, dist.Backend(plugin), store, name, **options)
     finally:
         _current.request = None
     if isinstance(group, Group):
         group.bound_device_id = device_id
-        if backend != ours:
+        if backend != plugin:
             c10d._world.pg_map[group] = backend, group_store
             c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
     return group, group_store
@@ -173,7 +175,9 @@ def _backends(backend: str) -> dict[str, str]:
     if backend == identity.backend:
         return {identity.name: backend}
     config = c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map()
-    return {kind: str(name) for kind, name in config.items() if (kind, name) != ("cuda", "gloo")}
+    return {
+        kind: str(name) for kind, name in config.items() if name != "gloo" or kind in ("cpu", identity.name)
+    }
 
 
 def _call_text(ranks: Sequence[int], backend: str) -> str:

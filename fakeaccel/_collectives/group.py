@@ -57,7 +57,7 @@ class Group(kernels.DispatchedGroup):
 
     supports_splitting = supports_coalescing = True
     supports_shrinking = supports_time_estimate = _supports_time_estimate = False
-    options = None
+    options: Any = None
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Group(kernels.DispatchedGroup):
                 device = rules.device_of(operands, self.matcher.label, self.backends, self.bound_device_id)
                 rules.check_overlap(operands, self._rank, len(self.matcher.ranks))
             if reduction:
-                rules.check_reduction(reduction, operands.inputs)
+                rules.check_reduction(reduction, operands.inputs, self.backends)
         except (ValueError, TypeError, RuntimeError) as error:
             rank = self.matcher.ranks[self._rank]
             error.args = (f"{error}.\n  on rank {rank}, in {self.matcher.label}, at {describe(user_site())}",)
@@ -134,7 +134,7 @@ class Group(kernels.DispatchedGroup):
         return work
 
     def _barrier_device(self, asked: torch.device, device_ids: Sequence[int]) -> torch.device:
-        if identity.name not in self.backends or (asked.type == "cpu" and "cpu" in self.backends):
+        if self.name() == "gloo" or (asked.type == "cpu" and "cpu" in self.backends):
             return CPU
         if device_ids:
             return torch.device(identity.name, device_ids[0])
@@ -171,8 +171,9 @@ class Group(kernels.DispatchedGroup):
             )
             activity = channels.collective.begin(call.op, stream, reads, writes, detail=summary)
             call.site = activity.site
-            if reads or writes:
-                call.device = self.matcher.node or local.context.node, str(device)
+            if (reads or writes) and self.name() != "gloo":  # whose ranks may share a device
+                on_node = f"{device.type}:{stream.allocator.number}"
+                call.device = self.matcher.node or local.context.node, on_node
         pending_collectives.wait_for_writers([*inputs, *outputs])
 
         if operands.raw and not on_host:
@@ -243,6 +244,17 @@ class Group(kernels.DispatchedGroup):
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._seconds = timeout.total_seconds()
 
+    _set_default_timeout = set_timeout
+
+    def _add_ephemeral_timeout(self, timeout: datetime.timedelta) -> None:
+        """NCCL takes the extra time back after the next collective. Here it stays."""
+        self._seconds += timeout.total_seconds()
+
+    def _group_start(self) -> None:
+        """torch brackets the aborts of several groups with this and `_group_end`. Ours cannot block."""
+
+    _group_end = _group_start
+
     def name(self) -> str:
         return self.backends.get(identity.name, "gloo")
 
@@ -250,7 +262,7 @@ class Group(kernels.DispatchedGroup):
 
     def getBackendName(self) -> str:
         # C++ casts the backend of any group that it hears called "gloo" to gloo's own class.
-        return self.backends.get(identity.name, "in-process gloo")
+        return "in-process gloo" if self.name() == "gloo" else self.name()
 
     def get_group_store(self) -> Store:
         return self._store

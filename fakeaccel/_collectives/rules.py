@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -21,7 +21,7 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def device_of(
-    operands: Operands, label: str, backends: Collection[str], bound: torch.device | None
+    operands: Operands, label: str, backends: Mapping[str, str], bound: torch.device | None
 ) -> torch.device:
     """The one device that a call's tensors are on, once they have passed every check."""
     if not (tensors := [*operands.inputs, *operands.outputs]):
@@ -38,6 +38,9 @@ def device_of(
             f"{' and '.join(backends)} tensors. Move the tensor, or make the group with "
             f"'cpu:gloo,{identity.name}:{identity.backend}'"
         )
+    is_gloo = backends[device.type] == "gloo"
+    if is_gloo and device.type != "cpu" and operands.op in ("send", "recv"):
+        raise UnsupportedError(f"gloo cannot {operands.op} a tensor on {device}. Use a copy on the CPU")
     if bound and device.type == bound.type and device != bound:
         raise DistBackendError(f"Tensor found on device {device} but backend constrained to {bound}")
     for tensor in tensors:
@@ -45,7 +48,7 @@ def device_of(
             if tensor.is_cpu:
                 raise UnsupportedError(f"the CPU side of {label} takes only dense tensors")
             raise ValueError(f"Tensors must be {device.type.upper()} and dense")
-        if tensor.dtype in machine.profile.missing_collective_dtypes and not tensor.is_cpu:
+        if tensor.dtype in machine.profile.missing_collective_dtypes and not is_gloo:
             raise UnsupportedError(
                 f"Input tensor data type is not supported for {identity.backend} process group: "
                 f"the {machine.profile.name} profile cannot send {tensor.dtype}. Convert it to another dtype"
@@ -99,9 +102,9 @@ def check_ranks(operands: Operands, label: str, size: int) -> None:
             raise ValueError(f"invalid {name} rank {rank}: {label} has {size} ranks")
 
 
-def check_reduction(reduction: str, tensors: Sequence[torch.Tensor]) -> None:
+def check_reduction(reduction: str, tensors: Sequence[torch.Tensor], backends: Mapping[str, str]) -> None:
     profile = machine.profile
-    if reduction in profile.missing_reductions and not tensors[0].is_cpu:
+    if reduction in profile.missing_reductions and backends[tensors[0].device.type] != "gloo":
         raise UnsupportedError(
             f"Cannot use ReduceOp.{reduction} with {identity.backend}: the {profile.name} profile lacks it"
         )

@@ -56,4 +56,4 @@ class GroupStreams:
             return min(self._used_devices)
         if machine.settings.gaudi:  # a Gaudi process has only one
             return local.index
-        return global_rank % machine.settings.device_count
+        return global_rank % len(local.context.devices)

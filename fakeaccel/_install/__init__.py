@@ -5,7 +5,6 @@ torch is imported only inside `install`, because importing it may itself call `i
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import os
 import sys
@@ -24,6 +23,7 @@ _lock = threading.RLock()
 
 def install(
     *,
+    cuda: bool | None = None,
     name: str | None = None,
     device_count: int | None = None,
     backend: str | None = None,
@@ -38,14 +38,19 @@ def install(
         fakeaccel.install(device_count=2)
         weights = torch.ones(4, device="hpu:1")
 
+    With `cuda=True` it is the CUDA device itself, so `x.cuda()` and "nccl" work unchanged.
+
     Args:
+        cuda: whether to be CUDA. There are then at most 8 devices, and the default profile is "h100".
         name: the device type, by default "hpu".
         device_count: how many devices there are, by default 8.
         backend: the name of the collective backend, by default "hccl".
         profile: the hardware whose limits apply, by default "generic". A later call may change it.
         gaudi: whether to provide a stand-in for `habana_frameworks`. A later call may add it.
     """
-    install_with(name=name, device_count=device_count, backend=backend, profile=profile, gaudi=gaudi)
+    install_with(
+        cuda=cuda, name=name, device_count=device_count, backend=backend, profile=profile, gaudi=gaudi
+    )
 
 
 def install_with(**given: Any) -> None:
@@ -54,7 +59,7 @@ def install_with(**given: Any) -> None:
     inherited = decode(os.environ.get(VARIABLE, ""))
     if inherited and "torch" not in sys.modules:  # its import will install what the variable says, for good
         lasting = {key: value for key, value in given.items() if key != "profile"}
-        settings_variable.apply(inherited := dataclasses.replace(inherited, **lasting))
+        settings_variable.apply(inherited := inherited.updated(**lasting))
     importlib.import_module("torch")  # first, as it may call `install`, which needs our modules whole
     from fakeaccel._install import requirements
 
@@ -66,10 +71,10 @@ def install_with(**given: Any) -> None:
     with _lock:
         first = not machine.installed
         current = (inherited or Settings()) if first else machine.settings
-        profile = profiles.resolve(given.get("profile", current.profile))
         if "profile" in given:
-            given["profile"] = profiles.encode(profile)
-        settings = dataclasses.replace(current, **given)
+            given["profile"] = profiles.encode(profiles.resolve(given["profile"]))
+        settings = current.updated(**given)
+        profile = profiles.resolve(settings.profile)
         if not first:
             _check_agreement(current, settings)
         if settings.gaudi:

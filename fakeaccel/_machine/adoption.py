@@ -71,7 +71,11 @@ def _wrap(
     if (_allocs.before or _allocs.after) and birth.kind is not Kind.ALLOC:
         request = _allocs.begin("alloc", birth.stream, detail=Request(nbytes, dtype))
     # torch makes tensors only contiguous, and on device 0, but that way is by far the quickest.
-    if not offset and (tensor := _create_tensor(shape, dtype)).stride() == strides:
+    if (
+        not offset
+        and identity.dispatch_key == "PrivateUse1"
+        and (tensor := _create_tensor(shape, dtype)).stride() == strides
+    ):
         storage = tensor.untyped_storage()
         storage._swap_data_ptr_(storage_at(address, identity.first_device, nbytes))  # type: ignore[attr-defined]
         if allocator.index:

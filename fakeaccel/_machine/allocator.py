@@ -66,7 +66,7 @@ class Memory:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # of each device
-        self.pools: dict[tuple[int, int], Pool] = collections.defaultdict(Pool)  # by node and index
+        self.pools: dict[tuple[int, int], Pool] = collections.defaultdict(Pool)  # by node and number
 
     def allocators(self) -> list[Allocator]:
         return [each for pool in list(self.pools.values()) for each in list(pool.allocators)]
@@ -75,12 +75,13 @@ class Memory:
 class Allocator:
     """One process's share of one device's memory. It caches nothing, so its figures are exact."""
 
-    def __init__(self, memory: Memory, process: Process, device: torch.device) -> None:
+    def __init__(self, memory: Memory, process: Process, device: torch.device, number: int) -> None:
         self.memory = memory
         self.process = process
         self.device = device
         self.index: int = device.index
-        self.pool = memory.pools[process.node, self.index]
+        self.number = number  # the device's on its node, of which the process may see only some
+        self.pool = memory.pools[process.node, number]
         self.fraction = 1.0
         self.live: dict[Block, None] = {}  # oldest first
         self.allocated = self.peak = self.count = self.peak_count = 0

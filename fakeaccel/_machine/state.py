@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from fakeaccel._machine.generators import DEFAULT_SEED, DeviceGenerator, Generat
 from fakeaccel._machine.parts import Parts, Process
 from fakeaccel._machine.stream_history import GraphMakers, StreamHistory
 from fakeaccel._machine.streams import Mark, Timeline, pending_work
+from fakeaccel._machine.visibility import visible_devices
 from fakeaccel._profiles.profile import GENERIC, Profile
 from fakeaccel._settings import Settings
 
@@ -48,8 +49,9 @@ class Machine:
             raise FakeAccelError(f"{feature} needs the device: call fakeaccel.install() first")
 
     def check_index(self, index: int) -> int:
-        name, count = identity.name, self.settings.device_count
+        name, count = identity.name, len(local.context.devices)
         if not 0 <= index < count:
+            local.context.require_devices()
             raise UsageError(
                 f"invalid device ordinal: there is no {name}:{index}, as the device count is {count}.\n"
                 f"  at {describe(user_site())}"
@@ -74,6 +76,7 @@ class Machine:
         """Put back what a test may have changed. Live tensors stay valid."""
         local.context.reset()
         local.enter(local.context)
+        local.index = 0
 
 
 class Context(Process):
@@ -82,6 +85,7 @@ class Context(Process):
     def __init__(self, rank: int | None = None, node: int = 0) -> None:
         super().__init__(rank, node)
         self.started = False  # whether it has used a device, or chosen one
+        self._devices: Sequence[int] | None = None  # those that it saw as it started
         self.default_streams: dict[int, Timeline] = {}
         self.streams: weakref.WeakValueDictionary[tuple[int, int], Timeline] = weakref.WeakValueDictionary()
         self.stream_ids = itertools.count(1)
@@ -94,16 +98,34 @@ class Context(Process):
         name, count = identity.name, machine.settings.device_count
         return tuple(machine.generators.create(torch.device(name, index)) for index in range(count))
 
+    @property
+    def devices(self) -> Sequence[int]:
+        """For each device that it sees, the number on its node. They are fixed once it has started."""
+        if self._devices is not None:
+            return self._devices
+        count = machine.settings.device_count
+        return visible_devices(count) if identity.obeys_visible_devices else range(count)
+
+    def require_devices(self) -> None:
+        if not self.devices:
+            raise UsageError(
+                "No CUDA GPUs are available: CUDA_VISIBLE_DEVICES hides all "
+                f"{machine.settings.device_count}.\n  at {describe(user_site())}"
+            )
+
     def start(self) -> None:
         """What `torch.cuda._lazy_init` does. A child that is forked afterwards cannot use a device."""
         machine.check_fork()
-        self.started = machine.initialized = True
+        if not self.started:
+            self.require_devices()
+            self._devices, self.started = self.devices, True
+        machine.initialized = True
 
     def default_stream(self, index: int) -> Timeline:
         machine.check_fork()
         if (stream := self.default_streams.get(index)) is None:
             device = torch.device(identity.name, machine.check_index(index))
-            allocator = Allocator(machine.memory, self, device)
+            allocator = Allocator(machine.memory, self, device, self.devices[index])
             stream = self.default_streams.setdefault(index, Timeline(allocator, 0))
             self.streams[index, 0] = stream
         return stream
@@ -173,6 +195,10 @@ class Local(threading.local):
     def index(self, index: int) -> None:
         self.chosen = index, torch._C._current_autograd_node() if self.in_backward else None
 
+    def keep_index_in_guard(self) -> None:
+        """From now on, the current device of every thread is the one that C++'s guard has for it."""
+        self.__class__ = _GuardedLocal
+
     @contextlib.contextmanager
     def without_starting(self) -> Iterator[None]:
         """A block whose use of the device does not count as its start."""
@@ -188,6 +214,21 @@ class Local(threading.local):
         """Make `stream` the current one of its device."""
         self.streams[stream.index] = stream
         self.context.graph_makers.note(self.history, self.streams)
+
+
+_get_index, _set_index = torch._C._accelerator_getDeviceIndex, torch._C._accelerator_setDeviceIndex
+
+
+class _GuardedLocal(Local):
+    """C++ changes the device too: for an op on another one, and for each node of a backward pass."""
+
+    @property
+    def index(self) -> int:
+        return _get_index()
+
+    @index.setter
+    def index(self, index: int) -> None:
+        _set_index(index)
 
 
 def index_of(device: torch.device | str | int | None) -> int:

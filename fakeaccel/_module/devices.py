@@ -17,19 +17,19 @@ Device = torch.device | str | int | None
 class _DeviceProperties:
     name: str
     total_memory: int
-    major: int = 1
-    minor: int = 0
-    multi_processor_count: int = 1
+    major: int
+    minor: int
+    multi_processor_count: int
 
 
 def is_available() -> bool:
     """Whether the device can be used, which is so once it is installed."""
-    return True
+    return bool(local.context.devices)
 
 
 def device_count() -> int:
     """How many devices there are: the `device_count` of `fakeaccel.install`."""
-    return machine.settings.device_count
+    return len(local.context.devices)
 
 
 def init() -> None:
@@ -114,24 +114,24 @@ def synchronize(device: Device = None) -> None:
 
 
 def get_device_properties(device: Device = None) -> _DeviceProperties:
-    """A device's `name` and `total_memory`, from the profile. None means the current device.
-
-    It also has `major`, `minor` and `multi_processor_count`, which are 1, 0 and 1.
-    """
-    return _DeviceProperties(get_device_name(device), machine.memory.capacity)
+    """A device's `name`, `total_memory`, `major`, `minor` and `multi_processor_count`, from the profile."""
+    name, capability = get_device_name(device), get_device_capability(device)
+    return _DeviceProperties(name, machine.memory.capacity, *capability, machine.profile.multiprocessors)
 
 
 def get_device_name(device: Device = None) -> str:
-    """A device's name, which holds that of the profile in force, as in "fakeaccel generic"."""
+    """A device's name, from the profile in force: "fakeaccel generic", or "Tesla T4 (fakeaccel)"."""
     index_of(device)
     local.context.start()
-    return f"fakeaccel {machine.profile.name}"
+    profile = machine.profile
+    return f"{profile.device_name} (fakeaccel)" if profile.device_name else f"fakeaccel {profile.name}"
 
 
 def get_device_capability(device: Device = None) -> tuple[int, int]:
-    """The major and minor version of a device, which are always 1 and 0."""
-    properties = get_device_properties(device)
-    return properties.major, properties.minor
+    """The major and minor version of a device: the profile's, if it has them."""
+    index_of(device)
+    local.context.start()
+    return machine.profile.capability or identity.default_capability
 
 
 def can_device_access_peer(device: Device, peer_device: Device) -> bool:
@@ -141,9 +141,10 @@ def can_device_access_peer(device: Device, peer_device: Device) -> bool:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """Whether the profile in force has bfloat16."""
+    """Whether the profile in force has bfloat16. A GPU below capability 8 only emulates it."""
     local.context.start()
-    return _has_dtype(torch.bfloat16)
+    is_native = (machine.profile.capability or (8, 0)) >= (8, 0)
+    return _has_dtype(torch.bfloat16) and (including_emulation or is_native)
 
 
 def is_tf32_supported() -> bool:

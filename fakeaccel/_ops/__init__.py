@@ -5,7 +5,6 @@ import re
 from fakeaccel._identity import identity
 from fakeaccel._ops import (
     attention,
-    autocast,
     composites,
     copies,
     factories,
@@ -31,6 +30,7 @@ _WHOLE = re.compile(
 
 
 def register() -> None:
+    library.stock_ops()
     own = copies.KERNELS | factories.KERNELS | views.KERNELS
     for name, function in own.items():
         library.register(name, function)
@@ -52,4 +52,3 @@ def register() -> None:
     attention.register()
     sync_batch_norm.register()
     layouts.register()
-    autocast.register()

@@ -23,9 +23,16 @@ def of(namespace: str) -> Any:
     return torch._C._dispatch_library("IMPL", namespace, "")
 
 
+@functools.cache
+def registered() -> set[tuple[str, str]]:
+    """Each aten op and key that `register` has been given."""
+    return set()
+
+
 def register(name: str, kernel: Callable[..., Any], key: str | None = None) -> None:
     """Make `kernel` the one for the aten op `name`, as in "add.Tensor", at `key` or else the device's."""
-    of("aten").impl(name, key or identity.key(), hide_from_dynamo(kernel), False)
+    registered().add((name, key := key or identity.key()))
+    of("aten").impl(name, key, hide_from_dynamo(kernel), False)
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:
@@ -37,6 +44,17 @@ def ops_with_kernel(key: str) -> list[str]:
     """The names of the aten ops that have a kernel of their own at `key`."""
     names: list[str] = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def has_stock_kernel(name: str) -> bool:
+    """Whether torch came with a kernel for the aten op `name` on this device type, as a CUDA build does."""
+    return name in stock_ops()
+
+
+@functools.cache
+def stock_ops() -> frozenset[str]:
+    """The first call must come before any registration."""
+    return frozenset(ops_with_kernel(identity.key()))
 
 
 def exists(name: str) -> bool:

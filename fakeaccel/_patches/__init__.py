@@ -4,6 +4,7 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     accelerator,
     attribution,
     compiler,
+    cuda,
     current_device,
     data_parallel,
     ddp,

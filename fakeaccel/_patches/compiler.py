@@ -17,7 +17,7 @@ from fakeaccel._registry import Changes, patch
 # They stand in for C++, which dynamo does not enter either.
 _OPAQUE = (
     *("_identity", "_registry", "_bridge", "_profiles", "_machine", "_ops", "_module", "_checks"),
-    *("_patches.accelerator", "_patches.streams"),
+    *("_patches.accelerator", "_patches.streams", "_patches.cuda"),
 )
 _DEVICE_FUNCTIONS = (
     *("current_device", "set_device", "device_count", "get_device_properties"),
@@ -36,9 +36,9 @@ def _current_stream(device: Any = None) -> torch.Stream:
     return torch.accelerator.current_stream() if device is None else torch.accelerator.current_stream(device)
 
 
-@patch("torch._dynamo", "dynamo traces streams and devices through an interface that each backend registers.")
-def dynamo_interface(module: Any, change: Changes) -> None:
-    from torch._dynamo import device_interface, trace_rules
+@patch("torch._dynamo", "dynamo would trace the Python that stands in for C++, and go around our streams.")
+def dynamo_boundary(module: Any, change: Changes) -> None:
+    from torch._dynamo import trace_rules
 
     for package in _OPAQUE:
         trace_rules.add(f"fakeaccel.{package}")
@@ -48,8 +48,17 @@ def dynamo_interface(module: Any, change: Changes) -> None:
     change.add(module.utils, "build_event", functools.partial(_build, "Event"))
     for holder in (module.utils, module.guards):
         change.add(holder, "get_current_stream", _current_stream)
-    module.allow_in_graph(streams.stream)
 
+
+@patch(
+    "torch._dynamo",
+    "dynamo traces streams and devices through an interface that each backend registers.",
+    only="PrivateUse1",
+)
+def dynamo_interface(module: Any, change: Changes) -> None:
+    from torch._dynamo import device_interface
+
+    module.allow_in_graph(streams.stream)
     module.substitute_in_graph(streams.current_stream, skip_signature_check=True)(_current_stream)
 
     def set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
@@ -134,11 +143,11 @@ def _supports_strides(device: object) -> bool:
     return True
 
 
-@patch("torch._subclasses.fake_impls", _STRIDES)
+@patch("torch._subclasses.fake_impls", _STRIDES, only="PrivateUse1")
 def fake_tensor_strides(module: Any, change: Changes) -> None:
     change.replace(module, "is_noncontiguous_supported", _supports_strides, required=False)
 
 
-@patch("torch._refs", _STRIDES)
+@patch("torch._refs", _STRIDES, only="PrivateUse1")
 def decomposition_strides(module: Any, change: Changes) -> None:
     change.replace(module, "is_noncontiguous_supported", _supports_strides, required=False)

@@ -26,7 +26,9 @@ def _with_index(value: Any) -> Any:
 
 
 @patch(
-    "torch", "C++ resolves a device without an index by asking the guard, and a Python guard always says 0."
+    "torch",
+    "C++ resolves a device without an index by asking the guard, and a Python guard always says 0.",
+    only="PrivateUse1",
 )
 def current_device(module: Any, change: Changes) -> None:
     def wrap(original: Any) -> Any:

@@ -77,6 +77,7 @@ def data_parallel_copies(module: Any, change: Changes) -> None:
         *(_broadcast, _broadcast_out, _broadcast_coalesced),
         *(_scatter, _scatter_out, _gather, _gather_out),
     )
-    if not torch.cuda.is_available():  # where it is, DataParallel uses CUDA whatever else is there
+    # Where a real GPU is available, DataParallel uses it whatever else is there.
+    if identity.name == "cuda" or not torch.cuda.is_available():
         for function in functions:
             change.add(torch._C, function.__name__, function)

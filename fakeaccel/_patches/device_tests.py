@@ -9,7 +9,11 @@ from fakeaccel._identity import identity
 from fakeaccel._registry import Changes, patch
 
 
-@patch("torch.testing._internal.common_utils", "It notes the devices when imported, which may be too early.")
+@patch(
+    "torch.testing._internal.common_utils",
+    "It notes the devices when imported, which may be too early.",
+    only="PrivateUse1",
+)
 def test_flags(module: Any, change: Changes) -> None:
     name = identity.name
     change.add(module, "TEST_HPU", name == "hpu")
@@ -22,6 +26,7 @@ def test_flags(module: Any, change: Changes) -> None:
 @patch(
     "torch.testing._internal.common_device_type",
     'It chooses its devices when imported, and makes every test twice for a device named "hpu".',
+    only="PrivateUse1",
 )
 def device_type_tests(module: Any, change: Changes) -> None:
     change.add(module, "TEST_HPU", False)

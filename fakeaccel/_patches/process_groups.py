@@ -18,14 +18,14 @@ def _create(options: Any, backend_options: Any) -> Any:
 
 @patch("torch.distributed.distributed_c10d", "It makes our backend the device's own.")
 def collective_backend(module: Any, change: Changes) -> None:
-    backends = module.Backend
-    backends.register_backend(identity.backend, _create, extended_api=True, devices=[identity.name])
+    backends, plugin = module.Backend, identity.backend_plugin
+    backends.register_backend(plugin, _create, extended_api=True, devices=[identity.name])
     backends.default_device_backend_map[identity.name] = identity.backend
-    change.claim(backends, identity.backend.upper(), "_plugins", "backend_list", "backend_capability")
+    change.claim(backends, plugin.upper(), "_plugins", "backend_list", "backend_capability")
     change.claim(backends, "backend_type_map", "default_device_backend_map")
     # torch's own flight recorder would keep every rank's calls in one buffer, at a cost on each.
     if hasattr(module, "_FR_SELF_RECORDING_BACKENDS"):
-        module._FR_SELF_RECORDING_BACKENDS.add(identity.backend)
+        module._FR_SELF_RECORDING_BACKENDS.add(plugin)
         change.claim(module, "_FR_SELF_RECORDING_BACKENDS")
 
 

@@ -22,7 +22,11 @@ def shared_storages(module: Any, change: Changes) -> None:
     change.claim(module.reduction.ForkingPickler, "_extra_reducers")
 
 
-@patch("torch", "`Tensor.__dlpack_device__` knows a PrivateUse1 device only by a name that none has.")
+@patch(
+    "torch",
+    "`Tensor.__dlpack_device__` knows a PrivateUse1 device only by a name that none has.",
+    only="PrivateUse1",
+)
 def dlpack_device(module: Any, change: Changes) -> None:
     original = module.Tensor.__dlpack_device__
 

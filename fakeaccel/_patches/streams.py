@@ -34,16 +34,19 @@ def _stand_in(base: type, make: Callable[..., Any]) -> type:
 
 
 def _make_stream(*args: Any, **kwargs: Any) -> Any:
+    is_new = len(args) < 2 and not {"stream_id", "device_type"} & set(kwargs)
+    if is_new and _is_ours(args[0] if args else kwargs.get("device")):
+        return streams.Stream(*args, **kwargs)
     plain = torch._C.Stream(*args, **kwargs)
-    if not identity.is_ours(plain.device):
-        return plain
-    if len(args) > 1 or {"stream_id", "device_type"} & set(kwargs):
-        return streams.Stream._of(local.context.find_stream(plain))
-    return streams.Stream(*args, **kwargs)
+    return streams.Stream._of(local.context.find_stream(plain)) if identity.is_ours(plain.device) else plain
+
+
+def _is_ours(device: Any) -> bool:
+    return device is None or identity.is_ours(torch.device(device))
 
 
 def _make_event(device: Any = None, **options: bool) -> Any:
-    if device is None or torch.device(device).type == identity.name:
+    if _is_ours(device):
         return streams.Event(**options)
     return torch._C.Event(device, **options)
 

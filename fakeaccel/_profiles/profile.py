@@ -46,6 +46,9 @@ class Profile:
         missing_reductions: names of `ReduceOp` members.
         missing_collective_dtypes: those that no collective or transfer takes.
         shared_devices: whether two ranks of a group may use one device.
+        device_name: what `get_device_name` gives, before "(fakeaccel)".
+        capability: the major and minor version, such as (8, 6).
+        multiprocessors: the `multi_processor_count` of a device.
     """
 
     name: str
@@ -60,13 +63,21 @@ class Profile:
     missing_reductions: Collection[str] = frozenset()
     missing_collective_dtypes: Collection[torch.dtype] = frozenset()
     shared_devices: bool = True
+    device_name: str | None = None
+    capability: tuple[int, int] | None = None
+    multiprocessors: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise SettingsError(f"a profile's name must be a word, such as 'acme', not {self.name!r}")
         check_bytes("memory", self.memory)
         check_flag("shared_devices", self.shared_devices)
+        if not isinstance(self.device_name, str | None):
+            raise SettingsError(f"device_name must be text, such as 'Acme X1', not {self.device_name!r}")
+        if type(self.multiprocessors) is not int or self.multiprocessors < 1:
+            raise SettingsError(f"multiprocessors must be a number from 1 up, not {self.multiprocessors!r}")
         normal = {
+            "capability": _capability(self.capability),
             "missing_dtypes": _set_of("missing_dtypes", self.missing_dtypes, _dtype),
             "missing_ops": _set_of("missing_ops", self.missing_ops, _kernel),
             "missing_reductions": _set_of("missing_reductions", self.missing_reductions, _reduction),
@@ -122,6 +133,14 @@ def _items_of(field: str, values: object) -> Iterable[tuple[Any, Any]]:
     if not isinstance(values, Mapping):
         raise SettingsError(f"{field} must be a dict, not {values!r}")
     return values.items()
+
+
+def _capability(value: object) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    if not (isinstance(value, tuple | list) and [type(each) for each in value] == [int, int]):
+        raise SettingsError(f"capability must be a major and a minor version, such as (8, 6), not {value!r}")
+    return tuple(value)
 
 
 def _dtype(value: object) -> torch.dtype:
@@ -187,17 +206,31 @@ _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.
 MATMULS = ("mm", "bmm", "dot", "vdot", "addmm", "addmv", "addbmm", "baddbmm")
 
 GENERIC = Profile("generic")
+_CUDA = Profile(
+    "cuda",
+    missing_op_dtypes=dict.fromkeys(MATMULS, _INTEGERS),
+    missing_reductions={"BAND", "BOR", "BXOR"},
+    missing_collective_dtypes={torch.int16, torch.uint16, torch.uint32, torch.uint64},
+    shared_devices=False,
+)
+
+
+def _gpu(name: str, model: str, capability: tuple[int, int], multiprocessors: int, gibibytes: int) -> Profile:
+    return dataclasses.replace(
+        _CUDA,
+        name=name,
+        device_name=model,
+        capability=capability,
+        multiprocessors=multiprocessors,
+        memory=gibibytes * 2**30,
+    )
+
+
 BUILT_IN = {
     each.name: each
     for each in (
         GENERIC,
-        Profile(
-            "cuda",
-            missing_op_dtypes=dict.fromkeys(MATMULS, _INTEGERS),
-            missing_reductions={"BAND", "BOR", "BXOR"},
-            missing_collective_dtypes={torch.int16, torch.uint16, torch.uint32, torch.uint64},
-            shared_devices=False,
-        ),
+        _CUDA,
         Profile(
             "gaudi2",
             missing_dtypes={torch.complex32, torch.complex64, torch.complex128}
@@ -206,6 +239,10 @@ BUILT_IN = {
             missing_reductions=set(REDUCTIONS) - {"SUM", "MIN", "MAX"},
         ),
         Profile("mps", missing_dtypes={torch.float64, torch.complex128}),
+        _gpu("t4", "Tesla T4", (7, 5), 40, gibibytes=16),
+        _gpu("a100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, gibibytes=80),
+        _gpu("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, gibibytes=80),
+        _gpu("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, gibibytes=24),
     )
 }
 

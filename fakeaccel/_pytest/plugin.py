@@ -68,7 +68,7 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     if config.pluginmanager.has_plugin(_HOOKS):
         return
     chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
-    if not (options.fakeaccel or config.getini("fakeaccel")):
+    if not (options.fakeaccel or chosen["cuda"] or config.getini("fakeaccel")):
         if options.fakeaccel_leaks or any(value is not None for value in chosen.values()):
             raise pytest.UsageError(
                 "options such as --fakeaccel-profile and --fakeaccel-leaks need --fakeaccel"

@@ -36,6 +36,12 @@ def dynamo_interface():
     assert get_interface_for_device("hpu").device_count() == 8
 
 
+def dynamo_boundary():
+    from torch._dynamo import utils
+
+    assert utils.build_stream(("hpu",), {}) != utils.build_stream(("hpu",), {})
+
+
 def default_backend():
     assert torch.compile(lambda x: x + 1)(torch.ones(2, device="hpu")).tolist() == [2, 2]
 

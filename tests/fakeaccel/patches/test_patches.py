@@ -72,7 +72,8 @@ def test_a_patch_with_an_end_puts_back_own_and_inherited_attributes(example):
 def test_the_manual_lists_every_patch_with_its_scope_and_reason():
     page = (ROOT / "docs" / "patches.md").read_text()
     rows = [
-        f"| `{each.name}` | `{each.target}` | {each.scope.value}{f', {each.when}' if each.when else ''} "
+        f"| `{each.name}` | `{each.target}` | {each.scope.value}{f', {each.when}' if each.when else ''}"
+        f"{f', as {each.only}' if each.only else ''} "
         f"| {each.reason} |"
         for each in all_patches()
     ]

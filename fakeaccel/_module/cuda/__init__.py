@@ -1,0 +1,1 @@
+"""What `torch.cuda` has beyond the device module that both identities share."""

@@ -1,0 +1,93 @@
+"""The parts of `torch.cuda` that need a real GPU. The table in docs/cuda.md lists the same."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from fakeaccel._bridge.sites import describe, user_site
+from fakeaccel._errors import UnsupportedError
+from fakeaccel._patches.cuda.bindings import SUPPLIED, own
+from fakeaccel._registry import Changes, patch
+
+_DRIVER = "it needs NVIDIA's driver or libraries"
+_REASONS = {
+    "the fake device cannot capture graphs, as its kernels run at once": """
+        CUDAGraph graph graph_pool_handle make_graphed_callables
+    """,
+    "the fake device has one allocator, with no pools": """
+        MemPool use_mem_pool CUDAPluggableAllocator change_current_allocator
+    """,
+    "the fake device keeps no statistics of pinned memory": """
+        host_memory_stats host_memory_stats_as_nested_dict reset_accumulated_host_memory_stats
+        reset_peak_host_memory_stats
+    """,
+    "the fake device has no sensors to read": """
+        clock_rate list_gpu_processes memory_usage power_draw temperature utilization
+    """,
+    "the fake device cannot run compiled CUDA code": """
+        _compile_kernel jiterator._create_jit_fn jiterator._create_multi_output_jit_fn
+    """,
+    _DRIVER: """
+        CudaError ExternalStream GreenContext current_blas_handle current_solver_handle
+        get_stream_from_external gds.GdsFile gds.gds_register_buffer gds.gds_deregister_buffer
+    """,
+}
+# C++ that only keeps a switch.
+_HARMLESS = ("cudnn_benchmark_limit", "conv_benchmark_empty_cache")
+# What a CPU build lacks, and public functions call.
+_ABSENT = tuple(
+    f"_nccl_{name}"
+    for name in (
+        "all_gather",
+        "all_reduce",
+        "broadcast",
+        "init_rank",
+        "reduce",
+        "reduce_scatter",
+        "unique_id",
+    )
+)
+
+
+def refusal(name: str, reason: str = _DRIVER) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(f"{name} is not supported: {reason}.\n  at {describe(user_site())}")
+
+    return refuse
+
+
+def _refuse(change: Changes, path: str, reason: str) -> None:
+    try:
+        original = operator.attrgetter(path)(torch.cuda)
+    except AttributeError:  # this torch has no such thing to refuse
+        return
+    refuse = refusal(f"torch.cuda.{path}", reason)
+    if isinstance(original, type):
+        change.add(original, "__new__", refuse)
+        if "create" in vars(original):
+            change.replace(original, "create", staticmethod(refuse))
+        return
+    parent, _, name = path.rpartition(".")
+    functools.update_wrapper(refuse, original)
+    for holder in (getattr(torch.cuda, parent, torch.cuda), torch.cuda.memory, torch.cuda.graphs):
+        if getattr(holder, name, None) is original:
+            change.replace(holder, name, refuse)
+
+
+@patch("torch.cuda", "What needs a real GPU would give a driver's message, or reach that GPU.", only="CUDA")
+def cuda_refusals(module: Any, change: Changes) -> None:
+    for name in sorted({*vars(torch._C), *_ABSENT} - SUPPLIED):
+        is_binding = name.startswith(("_cuda_", "_nccl_", "_gds_")) and not name.endswith(_HARMLESS)
+        if is_binding and not isinstance(getattr(torch._C, name, None), type) and "_version" not in name:
+            change.add(torch._C, name, own(refusal(f"torch._C.{name}")))
+    tuning = [f"tunable.{name}" for name in module.tunable.__all__ if name != "is_enabled"]
+    for path in tuning:
+        _refuse(change, path, _DRIVER)
+    for reason, paths in _REASONS.items():
+        for path in paths.split():
+            _refuse(change, path, reason)
