@@ -152,6 +152,11 @@ class Event(torch._C.Event):
         """Raise `UnsupportedError`: an event cannot be shared with another process."""
         raise UnsupportedError("an event cannot be shared with another process")
 
+    @classmethod
+    def from_ipc_handle(cls, device: torch.device, ipc_handle: bytes) -> Event:  # type: ignore[override]
+        """Raise `UnsupportedError`: an event cannot be shared with another process."""
+        raise UnsupportedError("an event cannot be shared with another process")
+
     def __repr__(self) -> str:
         state = f"recorded on {self._timeline}" if self._timeline else "not recorded"
         return f"<torch.{identity.name}.Event {state}>"

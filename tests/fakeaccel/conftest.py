@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from fakeaccel._machine.state import machine
+from tests import as_cuda
+
 
 @pytest.fixture(scope="session")
 def fork_server():
@@ -29,6 +32,8 @@ def fork_server():
 def cli(fork_server, tmp_path, tmp_path_factory):
     """Run `fakeaccel ARGS` in `tmp_path`, in a process without the device, after the code in `before`."""
 
+    identity = {"FAKEACCEL": as_cuda.SETTINGS} if machine.settings.cuda else {}
+
     def run(*args, env=None, before="", stdin=""):
         directory = tmp_path_factory.mktemp("streams")
         streams = [directory / name for name in ("in", "out", "err")]
@@ -36,7 +41,7 @@ def cli(fork_server, tmp_path, tmp_path_factory):
         request = {
             "args": args,
             "cwd": str(tmp_path),
-            "env": env or {},
+            "env": identity | (env or {}),
             "before": textwrap.dedent(before),
             "streams": list(map(str, streams)),
         }

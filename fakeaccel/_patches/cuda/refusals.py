@@ -29,9 +29,7 @@ _REASONS = {
     "the fake device has no sensors to read": """
         clock_rate list_gpu_processes memory_usage power_draw temperature utilization
     """,
-    "the fake device cannot run compiled CUDA code": """
-        _compile_kernel jiterator._create_jit_fn jiterator._create_multi_output_jit_fn
-    """,
+    "the fake device cannot run compiled CUDA code": "_compile_kernel",
     _DRIVER: """
         CudaError ExternalStream GreenContext current_blas_handle current_solver_handle
         get_stream_from_external gds.GdsFile gds.gds_register_buffer gds.gds_deregister_buffer
@@ -40,7 +38,7 @@ _REASONS = {
 # C++ that only keeps a switch.
 _HARMLESS = ("cudnn_benchmark_limit", "conv_benchmark_empty_cache")
 # What a CPU build lacks, and public functions call.
-_ABSENT = tuple(
+_ABSENT = ("_cuda_jiterator_compile_and_launch_kernel",) + tuple(
     f"_nccl_{name}"
     for name in (
         "all_gather",
