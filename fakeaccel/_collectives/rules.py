@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -22,7 +22,7 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def device_of(
-    operands: Operands, label: str, backends: Collection[str], bound: torch.device | None
+    operands: Operands, label: str, backends: Mapping[str, str], bound: torch.device | None
 ) -> torch.device:
     """The one device that a call's tensors are on, once they have passed every check."""
     if not (tensors := [*operands.inputs, *operands.outputs]):
@@ -43,6 +43,11 @@ def device_of(
                 f"'cpu:gloo,{identity.name}:{identity.backend}'"
             )
         )
+    is_gloo = backends[device.type] == "gloo"
+    if is_gloo and device.type != "cpu" and operands.op in ("send", "recv"):
+        raise fatal(
+            UnsupportedError(f"gloo cannot {operands.op} a tensor on {device}. Use a copy on the CPU")
+        )
     if bound and device.type == bound.type and device != bound:
         message = f"Tensor found on device {device} but backend constrained to {bound}"
         raise fatal(DistBackendError(message), "placement", device=device)
@@ -51,7 +56,7 @@ def device_of(
             if tensor.is_cpu:
                 raise fatal(UnsupportedError(f"the CPU side of {label} takes only dense tensors"))
             raise ValueError(f"Tensors must be {device.type.upper()} and dense")
-        if tensor.dtype in machine.profile.missing_collective_dtypes and not tensor.is_cpu:
+        if tensor.dtype in machine.profile.missing_collective_dtypes and not is_gloo:
             report_error(
                 UnsupportedError(
                     f"Input tensor data type is not supported for {identity.backend} process group: "
@@ -108,9 +113,9 @@ def check_ranks(operands: Operands, label: str, size: int) -> None:
             raise ValueError(f"invalid {name} rank {rank}: {label} has {size} ranks")
 
 
-def check_reduction(reduction: str, tensors: Sequence[torch.Tensor]) -> None:
+def check_reduction(reduction: str, tensors: Sequence[torch.Tensor], backends: Mapping[str, str]) -> None:
     profile = machine.profile
-    if reduction in profile.missing_reductions and not tensors[0].is_cpu:
+    if reduction in profile.missing_reductions and backends[tensors[0].device.type] != "gloo":
         report_error(
             UnsupportedError(
                 f"Cannot use ReduceOp.{reduction} with {identity.backend}: "

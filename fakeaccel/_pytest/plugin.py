@@ -73,7 +73,7 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     if config.pluginmanager.has_plugin(_HOOKS):
         return
     chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
-    if not (options.fakeaccel or config.getini("fakeaccel")):
+    if not (options.fakeaccel or chosen["cuda"] or config.getini("fakeaccel")):
         files = [getattr(options, f"fakeaccel_{name}".replace("-", "_")) for name in outputs.OPTIONS]
         if options.fakeaccel_leaks or any(value is not None for value in (*chosen.values(), *files)):
             raise pytest.UsageError(
