@@ -7,6 +7,11 @@ files are run with `pytest --fakeaccel`. A comment on the line above a block cha
     <!-- raises: fakeaccel.StreamRaceError -->   the block must raise this
     <!-- needs: lightning -->                    it runs only in that library's tox environment
     <!-- run -->                                 a shell block: it runs too, after the script
+    <!-- run: 1 -->                              the same, with this exit status and the output that it shows
+    <!-- file -->                                a test file that only the page's own commands run
+
+A block of settings that begins with `# some_file.toml` or `.ini` is added to that file, in its turn among
+the commands.
 """
 
 import dataclasses
@@ -25,7 +30,7 @@ _BLOCK = re.compile(
     r"^(?P<marks>(?: *<!--.*-->\n+)*)(?P<fence> *```+)(?P<language>\w*).*\n(?P<code>(?:.*\n)*?)(?P=fence)$",
     re.MULTILINE,
 )
-_MARK = re.compile(r"<!-- (raises|needs|run)(?:: (.*?))? -->")
+_MARK = re.compile(r"<!-- (raises|needs|run|file)(?:: (.*?))? -->")
 
 
 @dataclasses.dataclass
@@ -37,9 +42,16 @@ class Block:
 
     @property
     def file(self):
-        if named := re.match(r"# ([\w/]+\.py)\b", self.code):
+        if named := re.match(r"# ([\w/]+\.(py|toml|ini))\b", self.code):
             return named[1]
         return "test_page.py" if re.search(r"^ *def test_", self.code, re.MULTILINE) else None
+
+
+@dataclasses.dataclass
+class Command:
+    words: list
+    status: int = 0
+    shown: list = ()  # lines that its output must have
 
 
 def blocks_of(page):
@@ -53,7 +65,7 @@ def blocks_of(page):
         )
         for match in _BLOCK.finditer(text)
     ]
-    return [block for block in blocks if block.is_python or "run" in block.marks]
+    return [block for block in blocks if block.is_python or "run" in block.marks or block.file]
 
 
 def libraries_of(page):
@@ -62,24 +74,24 @@ def libraries_of(page):
 
 def run_page(page, directory, library=None):
     """Run the blocks that need no library, and those that need `library`."""
-    script, commands, files = "", [], {}
+    script, commands, files, tests = "", [], {}, {}
     for block in blocks_of(page):
         if block.marks.get("needs") not in (None, library):
             continue
         if not block.is_python:
-            typed = re.findall(r"^\$ (.*)", block.code, re.MULTILINE)  # the rest of a transcript is output
-            commands.append(["bash", "-e", "-o", "pipefail", "-c", "\n".join(typed) or block.code])
+            commands.append(_command(block))
         elif block.file:
             files[block.file] = files.get(block.file, "") + block.code
+            if Path(block.file).name.startswith("test_") and "file" not in block.marks:
+                tests[block.file] = None
         else:
             script = _extended(script, block)
-    tests = [name for name in files if Path(name).name.startswith("test_")]
     if tests:
-        commands.insert(0, [sys.executable, "-m", "pytest", "--fakeaccel", *tests])
+        commands.insert(0, Command([sys.executable, "-m", "pytest", "--fakeaccel", *tests]))
     if script:
         name = page.name.replace(".", "_") + ".py"
         files[name] = script
-        commands.insert(0, [sys.executable, name])
+        commands.insert(0, Command([sys.executable, name]))
 
     for name, code in files.items():
         compile(code, name, "exec")
@@ -88,8 +100,21 @@ def run_page(page, directory, library=None):
     environment = {key: value for key, value in os.environ.items() if key != "FAKEACCEL"}
     environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + environment["PATH"]
     for command in commands:
-        result = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, f"{page.name}: {command}\n{result.stdout}\n{result.stderr}"
+        result = subprocess.run(command.words, cwd=directory, env=environment, capture_output=True, text=True)
+        output = f"{result.stdout}\n{result.stderr}"
+        assert result.returncode == command.status, f"{page.name}: {command.words}\n{output}"
+        assert [line for line in command.shown if line not in output] == [], f"{page.name}:\n{output}"
+
+
+def _command(block):
+    if "run" not in block.marks:
+        return Command(["bash", "-c", 'printf %s "$1" >> "$0"', block.file, block.code])
+    typed = re.findall(r"^\$ (.*)", block.code, re.MULTILINE)  # the rest of a transcript is output
+    words = ["bash", "-e", "-o", "pipefail", "-c", "\n".join(typed) or block.code]
+    if not block.marks["run"]:
+        return Command(words)
+    shown = [line for line in block.code.splitlines() if not line.startswith(("$ ", "..."))]
+    return Command(words, int(block.marks["run"]), shown)
 
 
 def _extended(script, block):

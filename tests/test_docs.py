@@ -6,6 +6,7 @@ import pytest
 
 import fakeaccel
 from tests.examples import PAGES, ROOT, blocks_of, libraries_of, run_page
+from tests.support import run_python
 
 WITH_EXAMPLES = [page for page in PAGES if any("needs" not in block.marks for block in blocks_of(page))]
 
@@ -13,6 +14,10 @@ WITH_EXAMPLES = [page for page in PAGES if any("needs" not in block.marks for bl
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_page(page, tmp_path)
+    if (tmp_path / "tox.ini").exists():  # tox itself would install torch for each environment
+        for command in re.findall(r"(?:cpu|fake): (pytest .*)\{posargs}", (tmp_path / "tox.ini").read_text()):
+            program = f"import pytest; exit(pytest.main({[str(tmp_path / 'tests'), *command.split()[1:]]}))"
+            run_python(f"import os; os.chdir({str(tmp_path)!r}); {program}")
 
 
 def test_every_library_that_an_example_needs_has_tests_that_run_it():
@@ -52,8 +57,9 @@ def _anchors(page):
             "\nran\n",
         ),
         ("<!-- needs: x -->\n```python\nimport x\n```\n```python\nexit('went on')\n```", "went on"),
+        ("<!-- run: 1 -->\n```console\n$ echo one; false\ntwo\n```", "\none\n"),
     ],
-    ids=["error", "missing error", "command", "library"],
+    ids=["error", "missing error", "command", "library", "output"],
 )
 def test_a_wrong_example_is_noticed(text, message, tmp_path):
     page = tmp_path / "page.md"

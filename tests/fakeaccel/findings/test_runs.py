@@ -26,13 +26,11 @@ shop/layers/base.py:5: placement (2 times)
     return x + torch.ones(2)
     Expected all tensors to be on the same device, but found at least two devices, DEV:0 and cpu! In `add`, self is on DEV:0, other is on cpu.
     Mend: Move them to one device, as in .to("DEV:0"), or make them there with device=.
-    First in tests/fakeaccel/findings/test_runs.py::test_the_summary_has_an_entry_for_each_line
 
 shop/layers/base.py:9: placement
     return x * torch.full((2,), 3.0)
     Expected all tensors to be on the same device, but found at least two devices, DEV:0 and cpu! In `mul`, self is on DEV:0, other is on cpu.
     Mend: Move them to one device, as in .to("DEV:0"), or make them there with device=.
-    First in tests/fakeaccel/findings/test_runs.py::test_the_summary_has_an_entry_for_each_line
 
 fakeaccel: 2 findings (2 placement)
 """,

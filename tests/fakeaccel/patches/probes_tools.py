@@ -53,10 +53,12 @@ def saved_at_os_exit():
 
 
 def saved_at_exit():
-    with _script("") as path:
-        main(["run", "--report", f"{path}.json", path])
+    with tempfile.TemporaryFile("w+") as stderr, _script("") as path:
+        os.dup2(stderr.fileno(), 2)
+        main(["run", "--keep-going", path])
         atexit._run_exitfuncs()
-        assert os.path.exists(f"{path}.json")
+        stderr.seek(0)
+        assert "no findings" in stderr.read()
 
 
 def run_variable():
