@@ -17,14 +17,22 @@ class Identity:
     """`install` fills it in. Until then it has no attributes, so no module can read one as it is imported."""
 
     __slots__ = (
-        *("backend", "backend_plugin", "default_capability", "device_type", "dispatch_key", "dlpack_type"),
-        *("first_device", "name", "obeys_visible_devices"),
+        *(
+            "backend",
+            "backend_plugin",
+            "blank_device",
+            "default_capability",
+            "device_type",
+            "dispatch_key",
+            "dlpack_type",
+        ),
+        *("name", "obeys_visible_devices"),
     )
 
     name: str  # of the device type, such as "hpu"
     backend: str  # of the collectives, such as "hccl"
     backend_plugin: str  # the name under which c10d knows our groups
-    first_device: torch.device
+    blank_device: torch.device  # the one on which torch can make tensors
     dispatch_key: str
     device_type: torch._C._autograd.DeviceType  # as C++ knows it
     dlpack_type: torch.utils.dlpack.DLDeviceType

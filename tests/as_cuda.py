@@ -14,7 +14,10 @@ from pathlib import Path
 
 import pytest
 
-FOLDERS = [f"tests/fakeaccel/{name}" for name in ("checks", "collectives", "cuda", "machine", "module", "ops", "ranks")]
+FOLDERS = [
+    f"tests/fakeaccel/{name}"
+    for name in ("checks", "collectives", "cuda", "machine", "module", "ops", "ranks")
+]
 SETTINGS = "cuda=1,profile=generic"  # the tests choose a profile where they want one
 WORDS = {
     r"(?<![a-z])hpu": "cuda",
@@ -33,9 +36,8 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.xfail(reason=reason))
 
 
-def translate(source, target):
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in (target / "conftest.py", *(target / "fakeaccel").rglob("*.py")):
+def translate(paths):
+    for path in paths:
         text = path.read_text(encoding="utf-8")
         for pattern, word in WORDS.items():
             text = re.sub(pattern, word, text)
@@ -46,7 +48,8 @@ def main(arguments):
     root = Path(__file__).parents[1]
     folders = [] if any(each.startswith("tests/") for each in arguments) else FOLDERS
     with tempfile.TemporaryDirectory() as copy:
-        translate(root / "tests", Path(copy, "tests"))
+        tests = shutil.copytree(root / "tests", Path(copy, "tests"), ignore=shutil.ignore_patterns("*.pyc"))
+        translate([tests / "conftest.py", *(tests / "fakeaccel").rglob("*.py")])
         shutil.copy(root / "pyproject.toml", copy)
         command = [sys.executable, "-m", "pytest", "-p", "tests.as_cuda", *folders, *arguments]
         return subprocess.call(command, cwd=copy, env=os.environ | {"FAKEACCEL": SETTINGS})

@@ -17,6 +17,7 @@ import warnings
 import torch
 
 import fakeaccel
+from fakeaccel._identity import identity
 
 
 def freed(device):
@@ -101,7 +102,7 @@ def targets():
         ("Tensor", torch.Tensor, tensors),
         ("UntypedStorage", torch.UntypedStorage, ("storage", "empty storage")),
         ("accelerator", torch.accelerator, ()),
-        ("hpu", torch.hpu, ()),
+        (identity.name, torch.get_device_module(identity.name), ()),
     ):
         for name in dir(owner):
             public = not name.startswith("_") or (bound and name.endswith("__"))
@@ -145,9 +146,11 @@ def first_death(function, calls, start, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="callables to try, as in 'Tensor.*'")
-    parser.add_argument("--device", default="hpu:0")
+    parser.add_argument("--cuda", action="store_true", help="with the fake as CUDA")
+    parser.add_argument("--device", help="by default the first")
     options = parser.parse_args()
-    fakeaccel.install()
+    fakeaccel.install(cuda=options.cuda)
+    options.device = options.device or f"{identity.name}:0"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     tried = deaths = 0

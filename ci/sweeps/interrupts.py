@@ -11,14 +11,17 @@ import time
 import torch
 
 import fakeaccel
+from fakeaccel._identity import identity
 
 PER_PROCESS = 10
 PATIENCE_SECONDS = 10
 
 
 def suffer(ready):
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 1)).to("hpu")
-    optimizer, batch = torch.optim.Adam(model.parameters()), torch.randn(16, 8, device="hpu")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 1)).to(
+        identity.name
+    )
+    optimizer, batch = torch.optim.Adam(model.parameters()), torch.randn(16, 8, device=identity.name)
     for turn in range(PER_PROCESS):
         deadline = time.monotonic() + PATIENCE_SECONDS
         try:
@@ -38,13 +41,14 @@ def suffer(ready):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=500)
-    count = parser.parse_args().count
+    parser.add_argument("--cuda", action="store_true", help="with the fake as CUDA")
+    options = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    fakeaccel.install()
+    fakeaccel.install(cuda=options.cuda)
     torch.set_num_threads(1)
     torch.optim.Adam([torch.ones(1)]).step()  # its imports are slow, and would be repeated in each fork
     moments, sent, outcomes = random.Random(0), 0, collections.Counter()
-    while sent < count:
+    while sent < options.count:
         listen, ready = os.pipe()
         if not (child := os.fork()):
             try:

@@ -86,6 +86,7 @@ def retag_capsule(capsule: object, index: int) -> None:
 
 _TENSOR_BYTES, _STORAGE_BYTES = 176, 64  # no more than a TensorImpl and a StorageImpl have
 _bytes_from_1 = ctypes.cast(1, ctypes.POINTER(ctypes.c_int8))  # ctypes indexes no null pointer
+_words_from_8 = ctypes.cast(8, ctypes.POINTER(ctypes.c_uint64))
 
 Relabel = Callable[[torch.Tensor, torch.UntypedStorage, int], None]
 
@@ -102,6 +103,31 @@ def index_setter(samples: Sequence[torch.Tensor]) -> Relabel:
         _bytes_from_1[tensor._cdata + in_tensor] = _bytes_from_1[storage._cdata + in_storage] = index
 
     return set_index
+
+
+def type_setter(samples: Sequence[torch.Tensor], blank: torch.Tensor) -> Relabel:
+    """`index_setter` for tensors like `blank`, whose device type and dispatch keys have to change too."""
+    in_tensor = _device_offset(samples, _TENSOR_BYTES, "TensorImpl")
+    in_storage = _device_offset([each.untyped_storage() for each in samples], _STORAGE_BYTES, "StorageImpl")
+    ours, theirs = (torch._C._dispatch_keys(each).raw_repr() for each in (samples[0], blank))
+    words = [
+        list((ctypes.c_uint64 * (_TENSOR_BYTES // 8)).from_address(each._cdata))
+        for each in (samples[0], blank)
+    ]
+    places = [at for at, pair in enumerate(zip(*words, strict=True)) if pair == (ours, theirs)]
+    if len(places) != 1:
+        raise _unknown("torch's TensorImpl", "no tensor can be made on the device")
+    in_words, difference, device_type = places[0] - 1, ours ^ theirs, identity.device_type.value
+    type_in_tensor, type_in_storage = in_tensor - 1, in_storage - 1
+
+    def set_device(tensor: torch.Tensor, storage: torch.UntypedStorage, index: int) -> None:
+        impl, storage_impl = tensor._cdata, storage._cdata
+        _words_from_8[impl // 8 + in_words] ^= difference
+        _bytes_from_1[impl + type_in_tensor] = _bytes_from_1[storage_impl + type_in_storage] = device_type
+        if index:
+            _bytes_from_1[impl + in_tensor] = _bytes_from_1[storage_impl + in_storage] = index
+
+    return set_device
 
 
 def _device_offset(samples: Sequence[torch.Tensor | torch.UntypedStorage], size: int, name: str) -> int:

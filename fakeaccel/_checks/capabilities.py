@@ -47,6 +47,8 @@ def _check_dtype(activity: Activity[object], dtype: torch.dtype) -> None:
 
 def _check_op(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     profile = machine.profile
+    if not (profile.missing_ops or activity.name in profile.missing_op_dtypes or activity.name[-1] == "_"):
+        return  # every kernel comes here under a GPU's profile
     for name in (activity.name, activity.name.removesuffix("_")):
         if name in profile.missing_ops:
             raise _lacks(activity, f"`{activity.name}`", "Use other ops, or run this one on the host.")

@@ -42,6 +42,12 @@ def stamp(value: object, mark: Mark) -> None:
         future_marks.apply(tensor.untyped_storage(), mark)
 
 
+def stamp_as_current(value: object) -> None:
+    """`stamp` each tensor with the work so far of its device's current stream."""
+    for tensor in _device_tensors(value):
+        stamp(tensor, local.streams[tensor.device.index].mark())
+
+
 @patch(
     "torch.storage",
     "A future of a Python device holds no events, so its tensors must carry the order of their streams.",
@@ -71,8 +77,8 @@ def ordered(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def run(future: Any) -> Any:
         followed = follow(future)
         result = callback(future)
-        for tensor in _device_tensors(result) if followed else ():
-            stamp(tensor, local.streams[tensor.device.index].mark())
+        if followed:
+            stamp_as_current(result)
         return result
 
     return run

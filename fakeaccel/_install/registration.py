@@ -25,7 +25,7 @@ def register(settings: Settings) -> None:
     machine.settings = settings
     identity.adopt(settings)
     steps.claim_device_type()
-    identity.first_device = torch.device(identity.name, 0)  # only now does torch know the name
+    identity.blank_device = torch.device(torch._C._get_privateuse1_backend_name(), 0)  # only now is it named
     hide_from_dynamo(lifetime.release)
     for step in (forks, import_hook):
         step.apply()

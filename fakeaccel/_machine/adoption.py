@@ -19,6 +19,7 @@ from fakeaccel._machine.tensors import (
     alias,
     bytes_of,
     copy_bits,
+    create_blank,
     geometry_of,
     relabeller,
     storage_at,
@@ -28,7 +29,6 @@ from fakeaccel._machine.tensors import (
 _NUMPY_DTYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool}
 _resizable = torch._C.StorageBase.resizable  # type: ignore[attr-defined]
 _allocs = channels.alloc
-_create_tensor = torch._C._acc.create_empty_tensor
 
 
 def allocation_at(address: int) -> Allocation | None:
@@ -70,15 +70,11 @@ def _wrap(
     request = None
     if (_allocs.before or _allocs.after) and birth.kind is not Kind.ALLOC:
         request = _allocs.begin("alloc", birth.stream, detail=Request(nbytes, dtype))
-    # torch makes tensors only contiguous, and on device 0, but that way is by far the quickest.
-    if (
-        not offset
-        and identity.dispatch_key == "PrivateUse1"
-        and (tensor := _create_tensor(shape, dtype)).stride() == strides
-    ):
+    # torch makes tensors only contiguous, and on one device, but that way is by far the quickest.
+    if not offset and (tensor := create_blank(shape, dtype)).stride() == strides:
         storage = tensor.untyped_storage()
-        storage._swap_data_ptr_(storage_at(address, identity.first_device, nbytes))  # type: ignore[attr-defined]
-        if allocator.index:
+        storage._swap_data_ptr_(storage_at(address, identity.blank_device, nbytes))  # type: ignore[attr-defined]
+        if allocator.relabels:
             relabeller()(tensor, storage, allocator.index)
     else:
         tensor = view_of(storage := storage_at(address, allocator.device, nbytes), geometry)

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import torch
 
 from fakeaccel._bridge.sites import Site, describe, user_site
+from fakeaccel._identity import identity
 from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.parts import Process
 
@@ -80,6 +81,7 @@ class Allocator:
         self.process = process
         self.device = device
         self.index: int = device.index
+        self.relabels = device != identity.blank_device  # whether a new tensor has to be moved to it
         self.number = number  # the device's on its node, of which the process may see only some
         self.pool = memory.pools[process.node, number]
         self.fraction = 1.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 import struct
 import threading
@@ -18,12 +19,17 @@ _STEP = 4  # torch requires an offset to be a multiple of this
 _new = torch._C.Generator.__new__
 
 
+@dataclasses.dataclass(slots=True)
+class _State:
+    seed: int = DEFAULT_SEED
+    offset: int = 0
+
+
 class DeviceGenerator(torch._C.Generator):
     """A generator of the device. Beneath it is a CPU generator, whose own state goes unused."""
 
     _device: torch.device
-    _seed: int
-    _offset: int
+    _state: _State
     _known: Generators
 
     @property
@@ -32,27 +38,29 @@ class DeviceGenerator(torch._C.Generator):
 
     def manual_seed(self, seed: int) -> DeviceGenerator:
         super().manual_seed(seed)  # refuses what torch refuses, and wraps a negative seed
-        self._seed, self._offset = super().initial_seed(), 0
+        self._state.seed, self._state.offset = super().initial_seed(), 0
         return self
 
     def seed(self) -> int:
         return self.manual_seed(secrets.randbits(53)).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._seed
+        return self._state.seed
 
     def get_offset(self) -> int:
-        return self._offset
+        return self._state.offset
 
     def set_offset(self, offset: int) -> DeviceGenerator:
         if offset % _STEP or offset < 0:
             raise RuntimeError(f"offset must be a multiple of {_STEP}, not {offset}")
-        self._offset = offset
+        self._state.offset = offset
         return self
 
     def get_state(self) -> torch.Tensor:
         with torch._C._DisableTorchDispatch():  # a tracer asks for the real state
-            return torch.tensor(list(_STATE.pack(self._seed, self._offset)), dtype=torch.uint8, device="cpu")
+            return torch.tensor(
+                list(_STATE.pack(self._state.seed, self._state.offset)), dtype=torch.uint8, device="cpu"
+            )
 
     def set_state(self, new_state: torch.Tensor) -> DeviceGenerator:
         if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8 or not new_state.is_cpu:
@@ -64,23 +72,33 @@ class DeviceGenerator(torch._C.Generator):
             )
         with torch._C._DisableTorchDispatch():
             seed, offset = _STATE.unpack(bytes(new_state.flatten().tolist()))
-        self.set_offset(offset)._seed = seed
+        self.set_offset(offset)._state.seed = seed
         return self
 
     def clone_state(self) -> DeviceGenerator:
         return self._known.create(self._device).set_state(self.get_state())
 
+    def graphsafe_get_state(self) -> DeviceGenerator:
+        """A generator that shares this one's state. Compiled code that recomputes dropout swaps them."""
+        return self._known.create(self._device).graphsafe_set_state(self)
+
+    def graphsafe_set_state(self, state: torch.Generator) -> DeviceGenerator:
+        if (other := self._known.find(state)) is None:
+            raise RuntimeError(f"Expected a {self._device.type} generator, but got one of {state.device}")
+        self._state = other._state
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return torch._C.Generator, (self._device,), (self._seed, self._offset, self.get_state())
+        return torch._C.Generator, (self._device,), (self._state.seed, self._state.offset, self.get_state())
 
     def __setstate__(self, state: tuple[int, int | None, torch.Tensor]) -> None:
         self.set_state(state[2])
 
     def next_engine(self) -> torch.Generator:
         """A CPU generator from which one kernel draws. This generator moves on."""
-        step, self._offset = self._offset // _STEP, self._offset + _STEP
+        step, self._state.offset = self._state.offset // _STEP, self._state.offset + _STEP
         # The engine takes 32 bits of a seed. An odd stride repeats none of them in 2**32 draws.
-        start = ((self._seed ^ self._seed >> 32) + 1) * 0x9E3779B97F4A7C15 >> 32
+        start = ((self._state.seed ^ self._state.seed >> 32) + 1) * 0x9E3779B97F4A7C15 >> 32
         return _scratch.engine.manual_seed((start + step * 0x85EBCA6B) & 0xFFFFFFFF)
 
 
@@ -92,8 +110,7 @@ class Generators:
 
     def create(self, device: torch.device) -> DeviceGenerator:
         generator = _new(DeviceGenerator)
-        generator._device, generator._seed, generator._offset = device, DEFAULT_SEED, 0
-        generator._known = self
+        generator._device, generator._state, generator._known = device, _State(), self
         retag_generator(generator)
         self._by_address[generator._cdata] = generator  # type: ignore[attr-defined]
         return generator

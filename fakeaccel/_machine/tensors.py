@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from fakeaccel._bridge.layouts import Relabel, index_setter, retag_capsule
+from fakeaccel._bridge.layouts import Relabel, index_setter, retag_capsule, type_setter
 from fakeaccel._bridge.recursion import require_stack
+from fakeaccel._identity import identity
 
 # How a tensor lies over its storage: dtype, shape, strides and offset.
 Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
@@ -28,6 +29,7 @@ def cpu_kernel(op: torch._ops.OpOverload) -> Callable[..., Any]:
 host_empty = cpu_kernel(torch.ops.aten.empty.memory_format)
 host_empty_strided = cpu_kernel(torch.ops.aten.empty_strided.default)
 _set = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+create_blank = torch._C._acc.create_empty_tensor  # contiguous, and on PrivateUse1's device 0
 storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
 
 
@@ -93,8 +95,11 @@ def place(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometr
 
 @functools.cache
 def relabeller() -> Relabel:
-    """A function that moves a new device tensor, with a storage that only it has, to another index."""
-    return index_setter([_template(index, torch.uint8, False) for index in (1, 2, 101)])
+    """A function that moves a tensor from `create_blank`, with a storage that only it has, to an index of ours."""
+    with torch.inference_mode(False):
+        samples = [_template(index, torch.uint8, False) for index in (1, 2, 7)]
+        blank = create_blank((0,), torch.uint8)
+    return index_setter(samples) if identity.is_ours(blank.device) else type_setter(samples, blank)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fakeaccel._patches.cuda.bindings import own
+from fakeaccel._patches.cuda.bindings import bind
 from fakeaccel._patches.cuda.refusals import refusal
 from fakeaccel._registry import Changes, patch
 
@@ -17,8 +17,8 @@ _CUDNN_VERSION = 91000  # 9.10.0
 def _switch(change: Changes, getter: str, setter: str, default: int) -> None:
     """A setting of a library that is not there, which can be written and read back."""
     values = {"value": default}
-    change.add(torch._C, getter, own(lambda: values["value"]))
-    change.add(torch._C, setter, own(lambda value: values.update(value=value)))
+    bind(change, getter, lambda: values["value"])
+    bind(change, setter, lambda value: values.update(value=value))
 
 
 class _PlanCache:
@@ -41,11 +41,11 @@ def cuda_backend(module: Any, change: Changes) -> None:
         change.replace(torch._C, "_has_cuda", True)
         # Inductor imports these wherever CUDA is built.
         change.add(torch._C, "_cuda_CUDAAllocator_AllocatorState", type("AllocatorState", (), {}))
-        change.add(torch._C, "_set_cached_tensors_enabled", own(refusal("caching a graph's tensors")))
-    change.replace(torch._C, "_is_flash_attention_available", own(lambda: True))
+        bind(change, "_set_cached_tensors_enabled", refusal("caching a graph's tensors"))
+    bind(change, "_is_flash_attention_available", lambda: True)
     # Whoever hears yes calls that kernel's own op. `scaled_dot_product_attention` does not ask.
     for kernel in ("flash", "mem_efficient", "cudnn"):
-        change.replace(torch._C, f"_can_use_{kernel}_attention", own(lambda params, debug: False))
+        bind(change, f"_can_use_{kernel}_attention", lambda params, debug: False)
     for library, default in (("Cublas", 32 * 2**20), ("CublasLt", 2**20)):
         _switch(change, f"_cuda_get{library}WorkspaceSize", f"_cuda_set{library}WorkspaceSize", default)
     change.replace(module, "cuFFTPlanCache", _PlanCache)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -77,9 +76,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 SUPPLIED = frozenset(f"_cuda_{name}" for name in _FUNCTIONS)
 
 
-def own(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An object of its own, because dynamo keeps a rule for each name by the function that it holds."""
-    return functools.partial(hide_from_dynamo(function))
+def bind(change: Changes, name: str, function: Callable[..., Any]) -> None:
+    """Put `function` in `torch._C`, as an object of its own: dynamo keeps its rules by the object."""
+
+    def binding(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    binding.__module__, binding.__name__, binding.__qualname__ = "torch._C", name, name
+    change.add(torch._C, name, hide_from_dynamo(binding))
 
 
 def _lazy_call(function: Callable[[], object], **options: bool) -> None:
@@ -99,8 +103,8 @@ def _everywhere(change: Changes, name: str, value: object) -> None:
 @patch("torch.cuda", "Its functions end in C++ that a CPU build lacks, and that needs a driver.", only="CUDA")
 def cuda_module(module: Any, change: Changes) -> None:
     for name, function in _FUNCTIONS.items():
-        change.add(torch._C, f"_cuda_{name}", own(function))
-    change.add(torch._C, "_host_emptyCache", own(_nothing))
+        bind(change, f"_cuda_{name}", function)
+    bind(change, "_host_emptyCache", _nothing)
     if torch.version.cuda is None:
         change.replace(torch.version, "cuda", "{}.{}".format(*_CUDA_VERSION))
 
@@ -108,12 +112,12 @@ def cuda_module(module: Any, change: Changes) -> None:
     for function in (devices.is_available, devices.device_count, devices.is_initialized):
         _everywhere(change, function.__name__, hide_from_dynamo(function))
     for name, value in {
-        "_lazy_init": own(devices.init),
+        "_lazy_init": hide_from_dynamo(devices.init),
         "_lazy_call": _lazy_call,
-        "_is_in_bad_fork": own(devices._is_in_bad_fork),
+        "_is_in_bad_fork": torch._C._cuda_isInBadFork,
         "_exchange_device": torch._C._cuda_exchangeDevice,
         "_maybe_exchange_device": torch._C._cuda_maybeExchangeDevice,
-        "_get_device_properties": own(properties.properties_of),
+        "_get_device_properties": hide_from_dynamo(properties.properties_of),
         "_CudaDeviceProperties": properties.Properties,
         "_cudart": runtime.Runtime(),
         "device_memory_used": memory.device_memory_used,

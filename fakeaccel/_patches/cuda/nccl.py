@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fakeaccel._patches.cuda.bindings import own
+from fakeaccel._patches.cuda.bindings import bind
 from fakeaccel._patches.cuda.refusals import refusal
 from fakeaccel._registry import Changes, patch
 
@@ -88,8 +88,8 @@ def nccl_classes(module: Any, change: Changes) -> None:
 def nccl_library(module: Any, change: Changes) -> None:
     major, minor, fix = _VERSION
     change.replace(importlib.import_module("torch.cuda.nccl"), "is_available", lambda tensors: False)
-    change.add(torch._C, "_nccl_version", own(lambda: major << 32 | minor << 16 | fix))
-    change.add(torch._C, "_nccl_version_suffix", own(lambda: b""))
+    bind(change, "_nccl_version", lambda: major << 32 | minor << 16 | fix)
+    bind(change, "_nccl_version_suffix", lambda: b"")
 
 
 @patch(

@@ -11,7 +11,7 @@ import torch
 
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
-from fakeaccel._patches.cuda.bindings import SUPPLIED, own
+from fakeaccel._patches.cuda.bindings import SUPPLIED, bind
 from fakeaccel._registry import Changes, patch
 
 _DRIVER = "it needs NVIDIA's driver or libraries"
@@ -38,17 +38,20 @@ _REASONS = {
 # C++ that only keeps a switch.
 _HARMLESS = ("cudnn_benchmark_limit", "conv_benchmark_empty_cache")
 # What a CPU build lacks, and public functions call.
-_ABSENT = ("_cuda_jiterator_compile_and_launch_kernel",) + tuple(
-    f"_nccl_{name}"
-    for name in (
-        "all_gather",
-        "all_reduce",
-        "broadcast",
-        "init_rank",
-        "reduce",
-        "reduce_scatter",
-        "unique_id",
-    )
+_ABSENT = (
+    "_cuda_jiterator_compile_and_launch_kernel",
+    *(
+        f"_nccl_{name}"
+        for name in (
+            "all_gather",
+            "all_reduce",
+            "broadcast",
+            "init_rank",
+            "reduce",
+            "reduce_scatter",
+            "unique_id",
+        )
+    ),
 )
 
 
@@ -82,7 +85,7 @@ def cuda_refusals(module: Any, change: Changes) -> None:
     for name in sorted({*vars(torch._C), *_ABSENT} - SUPPLIED):
         is_binding = name.startswith(("_cuda_", "_nccl_", "_gds_")) and not name.endswith(_HARMLESS)
         if is_binding and not isinstance(getattr(torch._C, name, None), type) and "_version" not in name:
-            change.add(torch._C, name, own(refusal(f"torch._C.{name}")))
+            bind(change, name, refusal(f"torch._C.{name}"))
     tuning = [f"tunable.{name}" for name in module.tunable.__all__ if name != "is_enabled"]
     for path in tuning:
         _refuse(change, path, _DRIVER)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fakeaccel._collectives import future_order
 from fakeaccel._module import streams
 from fakeaccel._registry import Changes, patch
 
@@ -46,6 +47,26 @@ def cuda_tensor_sharing(module: Any, change: Changes) -> None:
     for kind in [kind for kind, reducer in pickler._extra_reducers.items() if reducer is original]:
         pickler.register(kind, reduce_tensor)
     change.claim(pickler, "_extra_reducers")
+
+
+@patch("torch.futures", "A future with devices takes streams from a pool that the guard lacks.", only="CUDA")
+def cuda_futures(module: Any, change: Changes) -> None:
+    """C++ is not told of the devices. The value's tensors carry the order, as for the futures of a group."""
+    original, complete = module.Future.__init__, module.Future.set_result
+
+    @functools.wraps(original)
+    def __init__(self: Any, *, devices: Any = None) -> None:
+        original(self)
+        self._has_devices = bool(devices)
+
+    @functools.wraps(complete)
+    def set_result(self: Any, result: object) -> None:
+        if getattr(self, "_has_devices", False):
+            future_order.stamp_as_current(result)
+        complete(self, result)
+
+    change.replace(module.Future, "__init__", __init__)
+    change.replace(module.Future, "set_result", set_result)
 
 
 @patch("logging", "Told that it has CUDA, a CPU build warns on every run that it lacks Triton.", only="CUDA")

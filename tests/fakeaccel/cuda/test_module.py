@@ -57,7 +57,10 @@ def test_a_profile_gives_its_gpus_branches(profile, name, capability, gibibytes,
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("autocast", "scaler"),
-    [(torch.cuda.amp.autocast, torch.cuda.amp.GradScaler), (lambda: torch.autocast("cuda"), torch.GradScaler)],
+    [
+        (torch.cuda.amp.autocast, torch.cuda.amp.GradScaler),
+        (lambda: torch.autocast("cuda"), torch.GradScaler),
+    ],
 )
 def test_mixed_precision_in_both_spellings(autocast, scaler):
     weight = torch.ones(2, 2, device="cuda", requires_grad=True)

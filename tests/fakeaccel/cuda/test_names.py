@@ -51,7 +51,9 @@ def test_a_name_works_unless_the_manual_says_that_it_is_refused(name):
     "call",
     [
         lambda: cuda.tunable.enable(),
-        lambda: cuda.jiterator._create_jit_fn("template <typename T> T f(T x) { return x; }")(torch.ones(1).cuda()),
+        lambda: cuda.jiterator._create_jit_fn("template <typename T> T f(T x) { return x; }")(
+            torch.ones(1).cuda()
+        ),
         lambda: cuda.cudart().cudaHostRegister(0, 0, 0),
         lambda: cuda.nccl.all_reduce([torch.ones(1, device="cuda")]),
         lambda: cuda.get_device_properties().clock_rate,

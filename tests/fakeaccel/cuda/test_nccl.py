@@ -44,7 +44,7 @@ def test_gloo_lets_ranks_share_a_device_and_nccl_does_not():
         return _sum(rank)
 
     assert fakeaccel.spawn(body, ("gloo",)) == [3, 3]
-    with pytest.raises(RuntimeError, match="Duplicate GPU"):
+    with pytest.raises(RuntimeError, match="Duplicate device"):
         fakeaccel.spawn(body, ("nccl",))
 
 

@@ -10,11 +10,14 @@ import pytest
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import fakeaccel
 
 
-@pytest.mark.parametrize("activities", [[ProfilerActivity.CPU, ProfilerActivity.CUDA], [ProfilerActivity.CUDA]])
+@pytest.mark.parametrize(
+    "activities", [[ProfilerActivity.CPU, ProfilerActivity.CUDA], [ProfilerActivity.CUDA]]
+)
 def test_the_profiler_takes_cuda_activities(activities, tmp_path):
     x = torch.ones(2, 2, device="cuda")
     with profile(activities=activities, profile_memory=True) as recorded:
@@ -32,6 +35,34 @@ def test_a_compiled_model_has_the_gradients_of_the_cpu(mode):
     model(x).square().sum().backward()
     torch.compile(moved, mode=mode, fullgraph=True)(x.cuda()).square().sum().backward()
     torch.testing.assert_close(moved.linear1.weight.grad.cpu(), model.linear1.weight.grad)
+
+
+def test_compiled_code_recomputes_the_same_dropout():
+    def squared_where_kept(x):
+        return checkpoint(lambda y: nn.functional.dropout(y) * y, x, use_reentrant=False)
+
+    x = torch.ones(64, device="cuda", requires_grad=True)
+    y = torch.compile(squared_where_kept)(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y) and set(y.tolist()) == {0, 2}
+
+
+def test_compiled_code_may_ask_about_the_device_and_choose_it():
+    def function(x):
+        with torch.cuda.device(1):
+            made = torch.ones(1, device="cuda")
+        torch.cuda.synchronize()
+        return x + torch.cuda.is_available() + torch.cuda.get_device_properties(0).major, made
+
+    total, made = torch.compile(function, fullgraph=True)(torch.ones(1, device="cuda"))
+    assert (total.item(), made.device.index) == (1 + 1 + 9, 1)
+
+
+def test_a_future_with_devices_orders_the_stream_that_waits_for_it():
+    future = torch.futures.Future(devices=["cuda:0"])
+    with torch.cuda.stream(torch.cuda.Stream()):
+        future.set_result(torch.ones(1, device="cuda"))
+    assert (future.wait() + 1).item() == 2
 
 
 def test_a_pinning_loader_feeds_a_copy_that_does_not_block():

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+import fakeaccel
 from fakeaccel._settings import Settings, SettingsError, decode
+from tests.examples import ROOT, blocks_of
 
 PROGRAM = """
     import torch
@@ -24,6 +26,13 @@ PROGRAM = """
 def test_each_spelling_gives_eight_h100s(how, run_program):
     output = run_program(PROGRAM, *how.get("options", ()), env=how.get("env"), before=how.get("before", ""))
     assert output == "cuda:0 8 NVIDIA H100 80GB HBM3 (fakeaccel)\n"
+
+
+def test_the_readmes_script_fails_as_the_readme_says(cli, write):
+    readme = ROOT / "README.md"
+    result = cli("run", "--cuda", write(blocks_of(readme)[0].code, "train.py"))
+    shown = readme.read_text().partition("$ fakeaccel run --cuda train.py\n")[2].partition("```")[0]
+    assert result.returncode == 1 and "StreamRaceError" in shown and shown in result.stderr
 
 
 def test_the_pytest_option_needs_no_other(write, tmp_path, monkeypatch):
@@ -79,7 +88,5 @@ def test_a_refusal_is_one_sentence_and_comes_before_any_write(cause, words, cli,
 
 
 def test_a_device_that_is_installed_cannot_become_cuda():
-    import fakeaccel
-
     with pytest.raises(fakeaccel.FakeAccelError, match="already installed with cuda=False"):
         fakeaccel.install(cuda=True)

@@ -84,6 +84,14 @@ def cuda_profiler():
 
 
 @_as_cuda
+def cuda_futures():
+    future = torch.futures.Future(devices=["cuda:0"])
+    doubled = future.then(lambda done: done.value() * 2)
+    future.set_result(torch.ones(1, device="cuda"))
+    assert doubled.wait().item() == 2
+
+
+@_as_cuda
 def cuda_without_triton():
     record = logging.makeLogRecord({"msg": "triton not found; flop counting will not work"})
     assert not logging.getLogger("torch.utils.flop_counter").filter(record)
