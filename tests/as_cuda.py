@@ -1,7 +1,8 @@
 """Run the tests of the device, its checks and its ranks with the fake as CUDA: python -m tests.as_cuda [ARGS]
 
 The tests are written for "hpu", as a user would write them. This runs a copy in which they say "cuda" and
-"nccl" instead, so every new test covers both identities. Arguments go to pytest.
+"nccl" instead, so every new test covers both identities. `--quick` keeps to what ci/test has time
+for, and other arguments go to pytest.
 """
 
 import os
@@ -18,6 +19,7 @@ FOLDERS = [
     f"tests/fakeaccel/{name}"
     for name in ("checks", "collectives", "cuda", "machine", "module", "ops", "ranks")
 ]
+QUICK = [f"tests/fakeaccel/{name}" for name in ("cuda",)]
 SETTINGS = "cuda=1,profile=generic"  # the tests choose a profile where they want one
 WORDS = {
     r"(?<![a-z])hpu": "cuda",
@@ -47,6 +49,8 @@ def translate(paths):
 def main(arguments):
     root = Path(__file__).parents[1]
     folders = [] if any(each.startswith("tests/") for each in arguments) else FOLDERS
+    if "--quick" in arguments:
+        folders, arguments = QUICK, [each for each in arguments if each != "--quick"]
     with tempfile.TemporaryDirectory() as copy:
         tests = shutil.copytree(root / "tests", Path(copy, "tests"), ignore=shutil.ignore_patterns("*.pyc"))
         translate([tests / "conftest.py", *(tests / "fakeaccel").rglob("*.py")])

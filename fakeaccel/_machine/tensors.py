@@ -95,7 +95,7 @@ def place(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometr
 
 @functools.cache
 def relabeller() -> Relabel:
-    """A function that moves a tensor from `create_blank`, with a storage that only it has, to an index of ours."""
+    """A function that moves a blank tensor, with a storage that only it has, to a device of ours."""
     with torch.inference_mode(False):
         samples = [_template(index, torch.uint8, False) for index in (1, 2, 7)]
         blank = create_blank((0,), torch.uint8)

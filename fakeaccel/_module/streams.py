@@ -153,7 +153,7 @@ class Event(torch._C.Event):
         raise UnsupportedError("an event cannot be shared with another process")
 
     @classmethod
-    def from_ipc_handle(cls, device: torch.device, ipc_handle: bytes) -> Event:  # type: ignore[override]
+    def from_ipc_handle(cls, device: torch.device, ipc_handle: bytes) -> Event:
         """Raise `UnsupportedError`: an event cannot be shared with another process."""
         raise UnsupportedError("an event cannot be shared with another process")
 

@@ -114,7 +114,7 @@ def cuda_module(module: Any, change: Changes) -> None:
     for name, value in {
         "_lazy_init": hide_from_dynamo(devices.init),
         "_lazy_call": _lazy_call,
-        "_is_in_bad_fork": torch._C._cuda_isInBadFork,
+        "_is_in_bad_fork": hide_from_dynamo(devices._is_in_bad_fork),
         "_exchange_device": torch._C._cuda_exchangeDevice,
         "_maybe_exchange_device": torch._C._cuda_maybeExchangeDevice,
         "_get_device_properties": hide_from_dynamo(properties.properties_of),
