@@ -13,7 +13,6 @@ from fakeaccel._registry import Changes, patch
 @patch(
     "torch.nn.modules.module",
     "torch moves a sparse parameter in place only between devices that it knows.",
-    only="PrivateUse1",
 )
 def sparse_parameters(module: Any, change: Changes) -> None:
     original = module.Module._apply

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from fakeaccel._patches.cuda.bindings import bind
-from fakeaccel._patches.cuda.refusals import refusal
 from fakeaccel._registry import Changes, patch
 
 _CUDNN_VERSION = 91000  # 9.10.0
@@ -39,9 +38,9 @@ class _PlanCache:
 def cuda_backend(module: Any, change: Changes) -> None:
     if not torch._C._has_cuda:
         change.replace(torch._C, "_has_cuda", True)
-        # Inductor imports these wherever CUDA is built.
+        # Inductor imports these for its graphs wherever CUDA is built.
         change.add(torch._C, "_cuda_CUDAAllocator_AllocatorState", type("AllocatorState", (), {}))
-        bind(change, "_set_cached_tensors_enabled", refusal("caching a graph's tensors"))
+        bind(change, "_set_cached_tensors_enabled", lambda enabled: None)
     bind(change, "_is_flash_attention_available", lambda: True)
     # Whoever hears yes calls that kernel's own op. `scaled_dot_product_attention` does not ask.
     for kernel in ("flash", "mem_efficient", "cudnn"):

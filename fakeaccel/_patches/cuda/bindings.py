@@ -10,7 +10,7 @@ import torch
 
 from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._machine.state import local
-from fakeaccel._module import devices, memory, streams
+from fakeaccel._module import devices, memory, random, streams
 from fakeaccel._module.cuda import properties, runtime, snapshots, sync_debug
 from fakeaccel._registry import Changes, patch
 
@@ -111,6 +111,9 @@ def cuda_module(module: Any, change: Changes) -> None:
     # torch keeps these answers for the whole process, where each rank has its own.
     for function in (devices.is_available, devices.device_count, devices.is_initialized):
         _everywhere(change, function.__name__, hide_from_dynamo(function))
+    # torch's would ask for the current device, which counts as a start.
+    for seeder in (random.manual_seed, random.seed, random.seed_all):
+        _everywhere(change, seeder.__name__, hide_from_dynamo(seeder))
     for name, value in {
         "_lazy_init": hide_from_dynamo(devices.init),
         "_lazy_call": _lazy_call,
