@@ -12,6 +12,7 @@ import torch
 
 from fakeaccel._bridge.sites import Site, describe, user_site
 from fakeaccel._findings.reporting import fatal
+from fakeaccel._identity import identity
 from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.parts import Process
 
@@ -81,6 +82,7 @@ class Allocator:
         self.process = process
         self.device = device
         self.index: int = device.index
+        self.relabels = device != identity.blank_device  # whether a new tensor has to be moved to it
         self.number = number  # the device's on its node, of which the process may see only some
         self.pool = memory.pools[process.node, number]
         self.fraction = 1.0
