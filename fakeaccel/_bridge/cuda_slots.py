@@ -1,4 +1,6 @@
-"""The three C++ objects through which torch reaches a GPU: its device guard, its hooks and DDP's timer.
+"""The C++ objects through which torch reaches a GPU outside the dispatcher.
+
+They are its device guard, its hooks, DDP's timer and attention's choice of a kernel.
 
 `Slots()` finds each and checks its layout, and writes nothing. Once they are filled, C++ has a current CUDA
 device for each thread, and never calls Python or NVIDIA's driver for it.
@@ -118,6 +120,21 @@ def _find_timer_keys() -> list[ctypes.c_int8]:
     return keys
 
 
+def _library_at(address: int) -> bytes:
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the path
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found)
+    return os.path.basename(found[0] or b"")
+
+
+def _find_attention_choosers() -> Any:
+    """The start of a DispatchStub: the CPU's function once it has been used, and then CUDA's."""
+    choosers = _words(_symbol("torch_cpu", "_ZN2at6native22_fused_sdp_choice_stubE"), 2)
+    for chooser, library in zip(choosers, (b"libtorch_cpu.so", b"libtorch_cuda.so"), strict=True):
+        if chooser and _library_at(chooser) != library:
+            raise _unknown("choice of attention's kernel")
+    return choosers
+
+
 class Slots:
     def __init__(self) -> None:
         if (sys.platform, platform.machine()) != ("linux", "x86_64"):
@@ -131,10 +148,11 @@ class Slots:
         self._hooks = _find_hooks()
         self._bare_vtable = _find_bare_vtable()
         self._timer_keys = _find_timer_keys()
+        self._attention_choosers = _find_attention_choosers()
 
     def vacate(self) -> None:
         """Put the driver out of C++'s reach, as it is in a build without CUDA."""
-        self._guards[_CUDA] = 0
+        self._guards[_CUDA] = self._attention_choosers[_CUDA] = 0
         self._set_hooks({})
         for key in self._timer_keys:
             if key.value == _CUDA:  # it records real events

@@ -30,7 +30,6 @@ _WHOLE = re.compile(
 
 
 def register() -> None:
-    library.stock_ops()
     own = copies.KERNELS | factories.KERNELS | views.KERNELS
     for name, function in own.items():
         library.register(name, function)

@@ -39,7 +39,7 @@ def attention(
     if not _can_fuse(arguments, options):
         if is_causal and attn_mask is None and type(query) is not Tensor and not query.is_nested:
             arguments = query, key, value, _causal_mask(query, key), dropout_p, False
-        output = _unfused(*arguments, **options)
+        output = composites.decompose("scaled_dot_product_attention", *arguments, **options)
         return (
             output.transpose(1, 2).contiguous().transpose(1, 2) if _keeps_layout(query, dropout_p) else output
         )
@@ -53,25 +53,6 @@ def attention(
         return fused(query, key, value, attn_mask, dropout_p, is_causal, scale=options.get("scale"))[0]
     fused = aten._scaled_dot_product_flash_attention_for_cpu.default
     return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
-
-
-def _unfused(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **options: Any
-) -> Any:
-    arguments = query, key, value, mask, *args
-    if not library.has_stock_kernel("_fused_sdp_choice"):
-        return composites.decompose("scaled_dot_product_attention", *arguments, **options)
-    # The recipe would ask the driver which fused kernels can run. On meta tensors it only checks the call.
-    if not any(each.is_nested or type(each) is not Tensor for each in (query, key, value)):
-        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-            shapes = [
-                torch.empty(each.shape, dtype=each.dtype, device="meta") if isinstance(each, Tensor) else each
-                for each in arguments
-            ]
-            composites.decompose("scaled_dot_product_attention", *shapes, **options)
-    if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
-    return aten._scaled_dot_product_attention_math.default(query, key, value, mask, *args, **options)[0]
 
 
 def _allows_fusing() -> bool:

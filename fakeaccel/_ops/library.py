@@ -46,17 +46,6 @@ def ops_with_kernel(key: str) -> list[str]:
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
-def has_stock_kernel(name: str) -> bool:
-    """Whether torch came with a kernel for the aten op `name` on this device type, as a CUDA build does."""
-    return name in stock_ops()
-
-
-@functools.cache
-def stock_ops() -> frozenset[str]:
-    """The first call must come before any registration."""
-    return frozenset(ops_with_kernel(identity.key()))
-
-
 def exists(name: str) -> bool:
     """Whether this torch has the aten op `name`."""
     return torch._C._dispatch_has_kernel(f"aten::{name}")
