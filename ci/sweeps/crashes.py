@@ -1,7 +1,7 @@
 """Call torch's public callables and aten's ops with device arguments, and report any that kill or hang.
 
 A call that kills CPU torch too is not counted, unless it uses a freed storage. An internal assertion
-that only the device meets is reported as well.
+that only the device meets is reported as well, and so is a sign that torch has looked for a real GPU.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import fnmatch
 import itertools
 import mmap
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -18,6 +19,8 @@ import torch
 
 import fakeaccel
 from fakeaccel._identity import identity
+
+SIGNS = re.compile("INTERNAL ASSERT|CUDA (driver|error)|no NVIDIA driver|ATen_cuda|missing kernel for cuda|not compiled with CUDA")
 
 
 def freed(device):
@@ -128,7 +131,7 @@ def first_death(function, calls, start, device):
     progress = mmap.mmap(-1, 8)
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        how = signal.Signals(-status).name if status < 0 else "internal assertion"
+        how = signal.Signals(-status).name if status < 0 else "internal assertion or driver"
         return (int.from_bytes(progress, "little"), how) if status else None
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -138,7 +141,7 @@ def first_death(function, calls, start, device):
         try:
             call(function, calls[position], device)
         except BaseException as error:
-            if "INTERNAL ASSERT" in str(error) or isinstance(error, SystemError):
+            if SIGNS.search(str(error)) or isinstance(error, SystemError):
                 os._exit(1)
     os._exit(0)
 

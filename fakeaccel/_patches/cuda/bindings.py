@@ -112,7 +112,7 @@ def cuda_module(module: Any, change: Changes) -> None:
     for function in (devices.is_available, devices.device_count, devices.is_initialized):
         _everywhere(change, function.__name__, hide_from_dynamo(function))
     # torch's would ask for the current device, which counts as a start.
-    for seeder in (random.manual_seed, random.seed, random.seed_all):
+    for seeder in (random.manual_seed, random.manual_seed_all, random.seed, random.seed_all):
         _everywhere(change, seeder.__name__, hide_from_dynamo(seeder))
     for name, value in {
         "_lazy_init": hide_from_dynamo(devices.init),
@@ -141,3 +141,5 @@ def cuda_module(module: Any, change: Changes) -> None:
     change.on_undo(setattr, module, "default_generators", vars(module).pop("default_generators"))
     change.claim(module, "default_generators")
     change.add(module, "__getattr__", hide_from_dynamo(__getattr__))
+    for queued in filter(None, module._lazy_seed_tracker.get_calls()):  # seeds that came before the device
+        queued[0]()

@@ -87,6 +87,10 @@ def cuda_refusals(module: Any, change: Changes) -> None:
         is_binding = name.startswith(("_cuda_", "_nccl_", "_gds_")) and not name.endswith(_HARMLESS)
         if is_binding and not isinstance(getattr(torch._C, name, None), type) and "_version" not in name:
             bind(change, name, refusal(f"torch._C.{name}"))
+    bind(change, "_activate_gpu_trace", refusal("torch's CUDA sanitizer", "the fake finds races by itself"))
+    change.replace(torch.UntypedStorage, "_share_cuda_", refusal("a storage's IPC handle"))
+    if symmetric := getattr(getattr(torch._C, "_distributed_c10d", None), "_SymmetricMemory", None):
+        change.replace(symmetric, "empty_strided_p2p", staticmethod(refusal("symmetric memory")))
     tuning = [f"tunable.{name}" for name in module.tunable.__all__ if name != "is_enabled"]
     for path in tuning:
         _refuse(change, path, _DRIVER)

@@ -51,6 +51,8 @@ def test_a_name_works_unless_the_manual_says_that_it_is_refused(name):
     "call",
     [
         lambda: cuda.tunable.enable(),
+        lambda: importlib.import_module("torch.cuda._sanitizer").enable_cuda_sanitizer(),
+        lambda: importlib.import_module("torch.distributed._symmetric_memory").empty(1, device="cuda:0"),
         lambda: cuda.jiterator._create_jit_fn("template <typename T> T f(T x) { return x; }")(
             torch.ones(1).cuda()
         ),

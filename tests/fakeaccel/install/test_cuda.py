@@ -35,6 +35,11 @@ def test_the_readmes_script_fails_as_the_readme_says(cli, write):
     assert result.returncode == 1 and "StreamRaceError" in shown and shown in result.stderr
 
 
+def test_a_seed_that_came_before_the_device_counts(run_program):
+    source = "import torch; print(torch.cuda.is_initialized(), torch.cuda.initial_seed())"
+    assert run_program(source, "--cuda", before="import torch; torch.manual_seed(7)") == "False 7\n"
+
+
 def test_the_pytest_option_needs_no_other(write, tmp_path, monkeypatch):
     write("def test_it(device):\n    assert device == 'cuda'", "test_it.py")
     monkeypatch.delenv("FAKEACCEL")
