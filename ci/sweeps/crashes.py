@@ -1,7 +1,7 @@
 """Call torch's public callables and aten's ops with device arguments, and report any that kill or hang.
 
 A call that kills CPU torch too is not counted, unless it uses a freed storage. An internal assertion
-that only the device meets is reported as well.
+that only the device meets is reported as well, and so is a sign that torch has looked for a real GPU.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import fnmatch
 import itertools
 import mmap
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -17,6 +18,9 @@ import warnings
 import torch
 
 import fakeaccel
+from fakeaccel._identity import identity
+
+SIGNS = re.compile("INTERNAL ASSERT|CUDA (driver|error)|no NVIDIA driver|ATen_cuda|missing kernel for cuda|not compiled with CUDA")
 
 
 def freed(device):
@@ -101,7 +105,7 @@ def targets():
         ("Tensor", torch.Tensor, tensors),
         ("UntypedStorage", torch.UntypedStorage, ("storage", "empty storage")),
         ("accelerator", torch.accelerator, ()),
-        ("hpu", torch.hpu, ()),
+        (identity.name, torch.get_device_module(identity.name), ()),
     ):
         for name in dir(owner):
             public = not name.startswith("_") or (bound and name.endswith("__"))
@@ -127,7 +131,7 @@ def first_death(function, calls, start, device):
     progress = mmap.mmap(-1, 8)
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        how = signal.Signals(-status).name if status < 0 else "internal assertion"
+        how = signal.Signals(-status).name if status < 0 else "internal assertion or driver"
         return (int.from_bytes(progress, "little"), how) if status else None
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -137,7 +141,7 @@ def first_death(function, calls, start, device):
         try:
             call(function, calls[position], device)
         except BaseException as error:
-            if "INTERNAL ASSERT" in str(error) or isinstance(error, SystemError):
+            if SIGNS.search(str(error)) or isinstance(error, SystemError):
                 os._exit(1)
     os._exit(0)
 
@@ -145,9 +149,11 @@ def first_death(function, calls, start, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="callables to try, as in 'Tensor.*'")
-    parser.add_argument("--device", default="hpu:0")
+    parser.add_argument("--cuda", action="store_true", help="with the fake as CUDA")
+    parser.add_argument("--device", help="by default the first")
     options = parser.parse_args()
-    fakeaccel.install()
+    fakeaccel.install(cuda=options.cuda)
+    options.device = options.device or f"{identity.name}:0"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     tried = deaths = 0

@@ -19,7 +19,9 @@ from fakeaccel._collectives.group import Group
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.wording import group_label, new_group_mismatch
 from fakeaccel._errors import CollectiveMismatchError, DeadlockError, UsageError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
+from fakeaccel._machine.peaks import note_process_rank
 from fakeaccel._machine.state import machine
 from fakeaccel._ranks.diagnosis import with_seed
 from fakeaccel._ranks.pending import LOCK, Pending
@@ -69,7 +71,9 @@ def create(options: Any, backend_options: Any = None) -> Group:
         )
     label = group_label(options.group_id, ranks, request.description)
     matcher = _matcher(options.group_id, label, ranks, options.group_rank, options.store, options.timeout)
-    return Group(matcher, options.group_rank, request.backends, options.store, options.timeout, split)
+    group = Group(matcher, options.group_rank, request.backends, options.store, options.timeout, split)
+    group.options = backend_options
+    return group
 
 
 def split(
@@ -136,18 +140,22 @@ def new_group(
 ) -> Any:
     """Stand in for the function with which torch makes every group, on members and others alike."""
     rank, backends = current_rank(), _backends(backend)
-    ours = identity.backend
+    ours, plugin = identity.backend, identity.backend_plugin
     # gloo would block in C++, and no other rank could run.
-    served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or ours in backends.values())
+    served = set(backends.values()) <= {ours, "gloo"} and (rank is not None or identity.name in backends)
     if rank is not None and not ranks:
         rank.context.parts[_Joined].world = rank.context.parts[Rendezvous].begin(size)
+    elif not ranks and position is not None:
+        note_process_rank(position)
     if not served:
         return original(size, position, ranks, backend, store, name, **options)
     if rank is not None and size > (started := len(rank.job.ranks)):
-        raise DeadlockError(
-            f"init_process_group would wait for ever: world_size is {size}, but only {started} "
-            f"{'rank was' if started == 1 else 'ranks were'} started.\n  at {describe(user_site())}\n"
-            "Take world_size from the WORLD_SIZE variable, or start that many ranks."
+        raise fatal(
+            DeadlockError(
+                f"init_process_group would wait for ever: world_size is {size}, but only {started} "
+                f"{'rank was' if started == 1 else 'ranks were'} started.\n  at {describe(user_site())}\n"
+                "Take world_size from the WORLD_SIZE variable, or start that many ranks."
+            )
         )
     if ranks and name.isdecimal():  # or else only its members take part
         if rank is not None:
@@ -158,12 +166,12 @@ def new_group(
     _current.request = _Request(backends, options.get("group_desc"))
     try:
         device_id = options.pop("device_id", None)
-        group, group_store = original(size, position, ranks, dist.Backend(ours), store, name, **options)
+        group, group_store = original(size, position, ranks, dist.Backend(plugin), store, name, **options)
     finally:
         _current.request = None
     if isinstance(group, Group):
         group.bound_device_id = device_id
-        if backend != ours:
+        if backend != plugin:
             c10d._world.pg_map[group] = backend, group_store
             c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
     return group, group_store
@@ -173,7 +181,9 @@ def _backends(backend: str) -> dict[str, str]:
     if backend == identity.backend:
         return {identity.name: backend}
     config = c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map()
-    return {kind: str(name) for kind, name in config.items() if (kind, name) != ("cuda", "gloo")}
+    return {
+        kind: str(name) for kind, name in config.items() if name != "gloo" or kind in ("cpu", identity.name)
+    }
 
 
 def _call_text(ranks: Sequence[int], backend: str) -> str:
@@ -203,4 +213,4 @@ def _compare_in_process(rank: Rank, name: str, ranks: list[int], backend: str) -
     lines = {
         number: f"{_call_text(*part)} at {describe(site)}" for number, (part, site) in calls.parts.items()
     }
-    raise with_seed(CollectiveMismatchError(new_group_mismatch(name, lines)))
+    raise with_seed(fatal(CollectiveMismatchError(new_group_mismatch(name, lines))))

@@ -25,6 +25,7 @@ from fakeaccel._collectives.shelf import Shelf
 from fakeaccel._collectives.streams import Communicator, GroupStreams, communicator_of
 from fakeaccel._collectives.work import Work
 from fakeaccel._errors import UnsupportedError, UsageError
+from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.activity import CollectiveCall
 from fakeaccel._machine.memory import Region
@@ -57,7 +58,7 @@ class Group(kernels.DispatchedGroup):
 
     supports_splitting = supports_coalescing = True
     supports_shrinking = supports_time_estimate = _supports_time_estimate = False
-    options = None
+    options: Any = None
 
     def __init__(
         self,
@@ -108,7 +109,7 @@ class Group(kernels.DispatchedGroup):
                 device = rules.device_of(operands, self.matcher.label, self.backends, self.bound_device_id)
                 rules.check_overlap(operands, self._rank, len(self.matcher.ranks))
             if reduction:
-                rules.check_reduction(reduction, operands.inputs)
+                rules.check_reduction(reduction, operands.inputs, self.backends)
         except (ValueError, TypeError, RuntimeError) as error:
             rank = self.matcher.ranks[self._rank]
             error.args = (f"{error}.\n  on rank {rank}, in {self.matcher.label}, at {describe(user_site())}",)
@@ -134,7 +135,7 @@ class Group(kernels.DispatchedGroup):
         return work
 
     def _barrier_device(self, asked: torch.device, device_ids: Sequence[int]) -> torch.device:
-        if identity.name not in self.backends or (asked.type == "cpu" and "cpu" in self.backends):
+        if self.name() == "gloo" or (asked.type == "cpu" and "cpu" in self.backends):
             return CPU
         if device_ids:
             return torch.device(identity.name, device_ids[0])
@@ -171,8 +172,9 @@ class Group(kernels.DispatchedGroup):
             )
             activity = channels.collective.begin(call.op, stream, reads, writes, detail=summary)
             call.site = activity.site
-            if reads or writes:
-                call.device = self.matcher.node or local.context.node, str(device)
+            if (reads or writes) and self.name() != "gloo":  # whose ranks may share a device
+                on_node = f"{device.type}:{stream.allocator.number}"
+                call.device = self.matcher.node or local.context.node, on_node
         pending_collectives.wait_for_writers([*inputs, *outputs])
 
         if operands.raw and not on_host:
@@ -243,6 +245,17 @@ class Group(kernels.DispatchedGroup):
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._seconds = timeout.total_seconds()
 
+    _set_default_timeout = set_timeout
+
+    def _add_ephemeral_timeout(self, timeout: datetime.timedelta) -> None:
+        """NCCL takes the extra time back after the next collective. Here it stays."""
+        self._seconds += timeout.total_seconds()
+
+    def _group_start(self) -> None:
+        """torch brackets the aborts of several groups with this and `_group_end`. Ours cannot block."""
+
+    _group_end = _group_start
+
     def name(self) -> str:
         return self.backends.get(identity.name, "gloo")
 
@@ -250,7 +263,7 @@ class Group(kernels.DispatchedGroup):
 
     def getBackendName(self) -> str:
         # C++ casts the backend of any group that it hears called "gloo" to gloo's own class.
-        return self.backends.get(identity.name, "in-process gloo")
+        return "in-process gloo" if self.name() == "gloo" else self.name()
 
     def get_group_store(self) -> Store:
         return self._store
@@ -278,7 +291,7 @@ class Group(kernels.DispatchedGroup):
         return False
 
     def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
-        raise UnsupportedError(f"{self.name()} cannot merge groups: make one with new_group")
+        raise fatal(UnsupportedError(f"{self.name()} cannot merge groups: make one with new_group"))
 
 
 class Works(weakref.WeakSet[Work]):

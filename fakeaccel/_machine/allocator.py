@@ -11,6 +11,8 @@ from collections.abc import Iterable
 import torch
 
 from fakeaccel._bridge.sites import Site, describe, user_site
+from fakeaccel._findings.reporting import fatal
+from fakeaccel._identity import identity
 from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.parts import Process
 
@@ -66,7 +68,7 @@ class Memory:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # of each device
-        self.pools: dict[tuple[int, int], Pool] = collections.defaultdict(Pool)  # by node and index
+        self.pools: dict[tuple[int, int], Pool] = collections.defaultdict(Pool)  # by node and number
 
     def allocators(self) -> list[Allocator]:
         return [each for pool in list(self.pools.values()) for each in list(pool.allocators)]
@@ -75,15 +77,18 @@ class Memory:
 class Allocator:
     """One process's share of one device's memory. It caches nothing, so its figures are exact."""
 
-    def __init__(self, memory: Memory, process: Process, device: torch.device) -> None:
+    def __init__(self, memory: Memory, process: Process, device: torch.device, number: int) -> None:
         self.memory = memory
         self.process = process
         self.device = device
         self.index: int = device.index
-        self.pool = memory.pools[process.node, self.index]
+        self.relabels = device != identity.blank_device  # whether a new tensor has to be moved to it
+        self.number = number  # the device's on its node, of which the process may see only some
+        self.pool = memory.pools[process.node, number]
         self.fraction = 1.0
         self.live: dict[Block, None] = {}  # oldest first
         self.allocated = self.peak = self.count = self.peak_count = 0
+        self.earlier_peak = 0  # before the last reset
         self.large = Tally()
         self.small_peak = self.small_peak_count = 0  # the other figures of small blocks follow from those
         self.update_peaks()
@@ -100,6 +105,7 @@ class Allocator:
         self.next_peak_count = min(self.peak_count, self.small_peak_count + large.count)
 
     def reset_peak(self) -> None:
+        self.earlier_peak = max(self.earlier_peak, self.peak)
         self.peak = self.peak_count = self.small_peak = self.small_peak_count = 0
         self.large.peak, self.large.peak_count = self.large.nbytes, self.large.count
         self.update_peaks()
@@ -139,6 +145,10 @@ class Allocator:
             raise self.out_of_memory(f"Tried to allocate {format_bytes(nbytes)}")
 
     def out_of_memory(self, attempt: str) -> torch.OutOfMemoryError:
+        return fatal(self.refusal(attempt), "out_of_memory", device=self.device)
+
+    def refusal(self, attempt: str) -> torch.OutOfMemoryError:
+        """The error alone, which is no finding if it was injected."""
         self.refusals += 1
         capacity = self.memory.capacity
         limit = f", of which this process may use {self.fraction:.0%}" if self.fraction < 1 else ""

@@ -5,7 +5,6 @@ import re
 from fakeaccel._identity import identity
 from fakeaccel._ops import (
     attention,
-    autocast,
     composites,
     copies,
     factories,
@@ -52,4 +51,3 @@ def register() -> None:
     attention.register()
     sync_batch_norm.register()
     layouts.register()
-    autocast.register()

@@ -23,9 +23,16 @@ def of(namespace: str) -> Any:
     return torch._C._dispatch_library("IMPL", namespace, "")
 
 
+@functools.cache
+def registered() -> set[tuple[str, str]]:
+    """Each aten op and key that `register` has been given."""
+    return set()
+
+
 def register(name: str, kernel: Callable[..., Any], key: str | None = None) -> None:
     """Make `kernel` the one for the aten op `name`, as in "add.Tensor", at `key` or else the device's."""
-    of("aten").impl(name, key or identity.key(), hide_from_dynamo(kernel), False)
+    registered().add((name, key := key or identity.key()))
+    of("aten").impl(name, key, hide_from_dynamo(kernel), False)
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:
