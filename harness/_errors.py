@@ -13,7 +13,7 @@ GAP_CLOSED = "a known gap passes"  # a symptom
 NEEDS_EXTRA = "the harness needs {}, which is not installed: pip install 'fakeaccel[harness]'"
 
 MAX_LINE = 1000  # characters of a message
-_MAX_TRACE = 8000
+_MAX_TRACE = 16_000
 _VOLATILE = re.compile(
     r"(?<=\b0x)[\da-f]+\b|\b[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}\b|\b(?=[a-f]*\d)[\da-f]{8,}\b|(?<=/tmp)\w{6,}",
     re.IGNORECASE,
@@ -78,7 +78,7 @@ def trace(error: BaseException, start: TracebackType | None = None) -> str:
         parts = traceback.format_exception(type(error), error, frames)
     except BaseException:  # an attribute of the exception raised
         parts = [*traceback.format_tb(frames), headline(error)]
-    return clip("".join(clip(part, _MAX_TRACE // 3) for part in parts), _MAX_TRACE)
+    return clip("".join(clip(part, _MAX_TRACE * 3 // 8) for part in parts), _MAX_TRACE)
 
 
 def clip(text: str, limit: int) -> str:

@@ -28,22 +28,30 @@ class _Device:
 
 
 DEVICE = _Device()  # stands for the device under test
+_CONTAINERS = (tuple, list, dict)
 _MAX_ARGUMENTS = 500  # characters
 
 
+# These two run several times for each case, so they call themselves only for a container.
 def map_leaves(fn: Callable[[Any], object], tree: Any) -> Any:
     kind = type(tree)
     if kind is tuple or kind is list:
-        return kind([map_leaves(fn, item) for item in tree])
+        return kind([map_leaves(fn, item) if type(item) in _CONTAINERS else fn(item) for item in tree])
     if kind is dict:
         return {key: map_leaves(fn, item) for key, item in tree.items()}
     return fn(tree)
 
 
 def leaves(tree: object) -> list[Any]:
-    if isinstance(tree, (tuple, list)):
-        return [leaf for item in tree for leaf in leaves(item)]
-    return leaves(list(tree.values())) if isinstance(tree, dict) else [tree]
+    if not isinstance(tree, _CONTAINERS):
+        return [tree]
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _CONTAINERS):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +81,7 @@ class Case:
         return cls(args, kwargs, tuple(operands), **fields)
 
     def replace(self, **changes: Any) -> Case:
-        return dataclasses.replace(self, **changes)
+        return Case(**vars(self) | changes)  # `dataclasses.replace` takes twice as long
 
     def with_operands(self, changed: Mapping[int, Operand], form: str, **changes: Any) -> Case:
         operands = tuple(changed.get(index, operand) for index, operand in enumerate(self.operands))
@@ -83,11 +91,11 @@ class Case:
         def concrete(leaf: object) -> object:
             return tensors[leaf.index] if type(leaf) is Slot else device if leaf is DEVICE else leaf
 
-        return map_leaves(concrete, self.args), map_leaves(concrete, self.kwargs)
+        return map_leaves(concrete, self.args), map_leaves(concrete, self.kwargs) if self.kwargs else {}
 
     @property
     def size(self) -> int:
-        return sum(operand.values.numel() for operand in self.operands)
+        return sum(operand.size for operand in self.operands)
 
     def describe(self, name: str, *, values: bool = True) -> str:
         """The call, and then each tensor in it."""

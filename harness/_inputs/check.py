@@ -76,6 +76,7 @@ class CaseCheck:
     def __init__(self, suite: Suite, subject: Subject, case: Case, site: Site, backward: bool) -> None:
         self.suite, self.subject, self.case, self.site, self.backward = suite, subject, case, site, backward
         self.host = Site(gradient_forms=site.gradient_forms)
+        self.arguments = leaves((case.args, case.kwargs))
         self.written: list[int] = []
         self.result_count = 0  # of the values that are compared, before the operands that the op updates
         self.looking_at: tuple[str, int] | None = None  # what is being compared, and its index
@@ -83,7 +84,7 @@ class CaseCheck:
     def run(self) -> None:
         case = self.case
         watchdog.note(functools.partial(case.describe, self.subject.name, values=False))
-        self._require([operand.values for operand in case.operands], leaves((case.args, case.kwargs)))
+        self._require([operand.values for operand in case.operands], self.arguments)
         state = torch.get_rng_state()
         try:
             expected = self._observe(case, self.host)
@@ -96,7 +97,7 @@ class CaseCheck:
         self.written = [
             index
             for index, memory in enumerate(expected.memories)
-            if index in case.targets or index in returned or not _intact(memory, case, index)
+            if index in case.targets or index in returned or not case.operands[index].is_intact(memory)
         ]
         if self.suite._trial.before_case:
             self.suite._trial.before_case(self)
@@ -183,6 +184,8 @@ class CaseCheck:
                 feature = "sparse" if item.is_sparse else "sparse_compressed"
                 if reason := support.why_not(feature):
                     raise CaseSkipped(reason)
+            if support.dtypes is None:
+                continue
             dtype = item.dtype if isinstance(item, torch.Tensor) else item
             if isinstance(dtype, torch.dtype) and not support.may_use(dtype):
                 raise CaseSkipped(support.why_not(dtype))
@@ -199,7 +202,7 @@ class CaseCheck:
             raise Mismatch(
                 "wrong result", f"{len(actual.outputs)} outputs, for CPU's {len(expected.outputs)}"
             )
-        on_device = any(leaf is DEVICE for leaf in leaves((case.args, case.kwargs))) or any(
+        on_device = any(leaf is DEVICE for leaf in self.arguments) or any(
             not operand.on_host for operand in case.operands
         )
         for index, (got, wanted) in enumerate(zip(actual.outputs, expected.outputs, strict=True)):
@@ -220,7 +223,7 @@ class CaseCheck:
 
     def _check_memory(self, actual: Observation) -> None:
         for index, (operand, memory) in enumerate(zip(self.case.operands, actual.memories, strict=True)):
-            if memory is None or not operand.guarded or _intact(memory, self.case, index):
+            if memory is None or not operand.guarded or operand.is_intact(memory):
                 continue
             outside, self.looking_at = operand.outside(), ("operand", index)
             if memory.shape != outside.shape or not identical(
@@ -271,8 +274,9 @@ class CaseCheck:
             name = self._name(index) if index < len(actual.outputs) else "an operand that the op updates"
             self.looking_at = "result", index
             if isinstance(wanted, torch.Tensor):
-                excuse = functools.partial(self._unexplained, index, got, wanted)
-                check_values(got, wanted, self._tolerance(wanted.dtype), name, excuse)
+                if not identical(got, wanted):  # which is quicker to tell than the tolerance is to find
+                    excuse = functools.partial(self._unexplained, index, got, wanted)
+                    check_values(got, wanted, self._tolerance(wanted.dtype), name, excuse)
             elif got != wanted and not (got != got and wanted != wanted):
                 raise Mismatch("wrong values", f"{name} is {got!r}, and should be {wanted!r}")
 
@@ -310,9 +314,3 @@ class CaseCheck:
 def _same_place(found: torch.device | None, device: torch.device) -> bool:
     """A backend with one device may give it no index."""
     return found == device or (found is not None and found.index is None and found.type == device.type)
-
-
-def _intact(memory: torch.Tensor | None, case: Case, index: int) -> bool:
-    if memory is None or not len(memory):
-        return True
-    return torch.equal(memory.view(torch.uint8), case.operands[index].memory.view(torch.uint8))

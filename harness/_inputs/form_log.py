@@ -33,7 +33,7 @@ def forms_of(case: Case) -> tuple[str, ...]:
     if out and out != "contiguous":
         names.append(f"out_{out}" if out in ("empty", "input", "wider") else out)
     inputs = [operand for operand in case.operands if operand.guarded and operand.dense]
-    if any(not operand.values.numel() for operand in inputs):
+    if any(not operand.size for operand in inputs):
         names.append("zero_size")
     elif form in ("", PLAIN) and inputs:
         if not inputs[0].values.dim():

@@ -50,7 +50,7 @@ def _data(subject: Subject, case: Case) -> dict[int, Operand]:
     return {
         index: operand
         for index, operand in enumerate(case.operands)
-        if operand.dense and operand.values.dtype is subject.dtype and operand.values.numel()
+        if operand.dense and operand.values.dtype is subject.dtype and operand.size
         if not operand.on_host and not (index and subject.unique_indices and subject.dtype in _LARGE)
     }
 
@@ -63,7 +63,7 @@ def _laid_out(name: str, layout_of: Callable[[Shape], Layout | None]) -> Form:
         changed = {
             index: operand.with_layout(layout)
             for index, operand in operands.items()
-            if operand.dense and operand.values.numel() and (layout := layout_of(operand.values.shape))
+            if operand.dense and operand.size and (layout := layout_of(operand.values.shape))
         }
         return _each_and_all(case, name, changed)
 
@@ -74,7 +74,7 @@ def _lazy(bit: str, applies: Callable[[torch.Tensor], bool]) -> Form:
     def form(subject: Subject, case: Case) -> Iterator[Case]:
         changed = {}
         for index, operand in enumerate(case.operands):
-            if operand.dense and operand.values.numel() and applies(operand.values):
+            if operand.dense and operand.size and applies(operand.values):
                 # BLAS takes a conjugate only together with a transpose, so that is a path of its own.
                 shape = operand.values.shape
                 layout = (random.random() < 0.5 and WRITABLE["transposed"](shape)) or contiguous(shape)
@@ -100,7 +100,7 @@ def _resized(name: str, *sizes: int) -> Form:
 
     def form(subject: Subject, case: Case) -> Iterator[Case]:
         tensors = [operand.values for operand in case.operands]
-        if subject.structured or not all(each.dense and each.values.numel() for each in case.operands):
+        if subject.structured or not all(each.dense and each.size for each in case.operands):
             return
         present = sorted({size for values in tensors for size in values.shape if size > 1})
         for old, new in [(old, new) for new in sizes for old in shuffled(present)]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,11 @@ def _long_dims(shape: Shape) -> list[int]:
 
 
 def contiguous(shape: Shape) -> Layout:
+    return _contiguous(tuple(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguous(shape: tuple[int, ...]) -> Layout:
     return Layout(_row_major(shape))
 
 

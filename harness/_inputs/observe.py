@@ -141,7 +141,7 @@ def _coarse(values: torch.Tensor) -> torch.Tensor:
 def _to_host(output: Any) -> Any:
     if not isinstance(output, torch.Tensor):
         return output
-    output = output.detach().cpu()
+    output = (output.detach() if output.requires_grad else output).cpu()
     return output if output.layout is torch.strided else output.to_dense()
 
 

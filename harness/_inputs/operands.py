@@ -36,6 +36,7 @@ class Operand:
         guarded: bool = True,
     ) -> None:
         self.values = values
+        self.size = values.numel()
         self.dense = values.layout is torch.strided
         self.layout = layout or contiguous(values.shape)
         self.requires_grad = requires_grad
@@ -61,15 +62,25 @@ class Operand:
         """The storage before any op has run."""
         values, (strides, offset, conj, neg) = self.values, self.layout
         length = offset + self.guarded * _GUARD_LENGTH
-        if values.numel():
+        if self.size:
             length += 1 + sum((size - 1) * step for size, step in zip(values.shape, strides, strict=True))
         memory = _guards(length, values.dtype)
-        if values.numel():
+        if self.size:
             if 0 in strides:
                 values = values[tuple(slice(None if step else 1) for step in strides)]
             values = values.conj() if conj else values
             memory.as_strided(values.shape, strides, offset).copy_(-values if neg else values)
         return memory
+
+    @functools.cached_property
+    def _bytes(self) -> torch.Tensor:
+        return self.memory.view(torch.uint8)
+
+    def is_intact(self, memory: torch.Tensor | None) -> bool:
+        """Whether a copy of the storage is, bit for bit, as it was before any op ran."""
+        if memory is None or not memory.numel():
+            return True
+        return torch.equal(memory.view(torch.uint8), self._bytes)
 
     def view(self, memory: torch.Tensor) -> torch.Tensor:
         strides, offset, conj, neg = self.layout

@@ -23,7 +23,7 @@ from harness._testing.compare import far_apart, identical
 from harness._testing.entry import Entry
 from harness._testing.execute import execute
 from harness._vendor.device import DeviceHarness
-from harness._vendor.sides import device_side
+from harness._vendor.sides import device_side, has_context
 from harness._vendor.support import support_of
 from harness._vendor.tolerances import dtype_name
 
@@ -48,8 +48,9 @@ def likely_cause(harness: DeviceHarness, entry: Entry, error: BaseException) -> 
         replay = error.check.replay
     elif entry.suite._replayable and not entry.ranks:
         replay = functools.partial(execute, harness, entry)
-    # Kernels are checked on copies of their operands' whole storages.
-    if replay is None or any(map(support_of(harness).why_not, ("storages", "strided_views"))):
+    # Kernels are checked on copies of whole storages, and from within the device's own calls.
+    unable = has_context(harness) or any(map(support_of(harness).why_not, ("storages", "strided_views")))
+    if replay is None or unable:
         return evident_cause(entry, error)
     return _first_wrong_kernel(harness, replay) or evident_cause(entry, error)
 
