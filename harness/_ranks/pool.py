@@ -135,12 +135,18 @@ def _call(ranks: Sequence[_Rank], call: bytes, limit: float) -> list[object]:
 
 def _open_store() -> TCPStore:
     """A store on a socket that is ours already, so that no other process can take the port first."""
+    import torch
     import torch.distributed as dist
 
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(  # type: ignore[attr-defined]
-        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        _LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.9",  # on 2.7, that server cannot take a socket
     )
 
 
