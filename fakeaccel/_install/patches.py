@@ -3,6 +3,7 @@
 import torch
 
 import fakeaccel._libraries.deepspeed
+import fakeaccel._libraries.exemptions
 import fakeaccel._libraries.rank_globals
 import fakeaccel._patches
 import fakeaccel._ranks.isolation.patches

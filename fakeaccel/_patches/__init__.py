@@ -10,7 +10,6 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     ddp,
     device_tests,
     engine,
-    exemptions,
     futures,
     generator,
     modules,
