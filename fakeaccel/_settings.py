@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from fakeaccel._errors import UsageError
@@ -28,6 +27,8 @@ class SettingsError(UsageError, ValueError):
 def _parse_size(text: str) -> object:
     if not (match := _SIZE.fullmatch(text.strip())):
         return text
+    from fractions import Fraction  # here, as every run of pytest loads this module
+
     nbytes = Fraction(match["number"])
     if match["prefix"]:
         return int(

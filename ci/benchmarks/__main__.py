@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-PARTS = ("speed", "startup", "footprint", "distributed", "growth", "identities")
+PARTS = ("speed", "startup", "footprint", "distributed", "growth", "identities", "collecting")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="ci/bench", description=__doc__)
@@ -14,6 +14,7 @@ if __name__ == "__main__":
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
     for part in options.part or PARTS:
-        arguments = {"speed": (options.peers, options.rounds), "identities": (options.rounds,)}.get(part, ())
-        importlib.import_module(part).main(*arguments)
+        arguments = dict.fromkeys(("identities", "collecting"), (options.rounds,))
+        arguments["speed"] = options.peers, options.rounds
+        importlib.import_module(part).main(*arguments.get(part, ()))
         print()

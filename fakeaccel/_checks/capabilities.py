@@ -9,7 +9,7 @@ import torch
 
 from fakeaccel._bridge.guesses import is_making_a_like
 from fakeaccel._bridge.sites import Site
-from fakeaccel._checks.exemptions import Exemption, is_exempt
+from fakeaccel._checks.exemptions import FLOAT64, is_exempt
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._findings.reporting import report
 from fakeaccel._machine.activity import Activity, Request
@@ -67,7 +67,7 @@ def _note_derivation(activity: Activity[object], reads: Sequence[Region], writes
 
 
 def _refuse_dtype(activity: Activity[object], dtype: torch.dtype) -> None:
-    if not (dtype is torch.float64 and is_exempt(Exemption.FLOAT64)):
+    if not (dtype is torch.float64 and is_exempt(FLOAT64)):
         _lacks(activity, _short(dtype), "Convert to another dtype on the host, before the move.")
         machine.parts[_Tolerated].dtypes |= {dtype}
 

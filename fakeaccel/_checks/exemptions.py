@@ -2,43 +2,44 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ParamSpec, TypeVar
+
+from fakeaccel._findings.policy import policy
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-
-class Exemption(enum.Flag):
-    NONE = 0
-    FLOAT64 = enum.auto()  # widening to it, whatever the profile lacks
-    DOWNLOADS = enum.auto()  # using one without waiting for it
+# By kind: widening to float64, whatever the profile lacks, and using a download without waiting for it.
+FLOAT64, DOWNLOADS = "unsupported", "race"
 
 
 class _Current(threading.local):
-    exemptions = Exemption.NONE
+    notes: Mapping[str, str] = {}
 
 
 _current = _Current()
 
 
-def is_exempt(exemption: Exemption) -> bool:
-    return exemption in _current.exemptions
+def is_exempt(exemption: str) -> bool:
+    """Ask only when it would be used: the summary of a run then has its note."""
+    if note := _current.notes.get(exemption):
+        policy.record("note", note, lambda: note)
+    return note is not None
 
 
-def exempting(exemptions: Exemption, function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`function`, with these exemptions in force on its thread while it runs."""
+def exempting(notes: Mapping[str, str], function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`function`, with the exemptions that have these notes in force on its thread while it runs."""
 
     @functools.wraps(function)
     def exempt(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        outer = _current.exemptions
-        _current.exemptions = outer | exemptions
+        outer = _current.notes
+        _current.notes = {**outer, **notes}
         try:
             return function(*args, **kwargs)
         finally:
-            _current.exemptions = outer
+            _current.notes = outer
 
     return exempt

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fakeaccel
-from fakeaccel._reports import outputs
+from fakeaccel._reports.options import OPTIONS
 from fakeaccel._settings import SETTINGS
 
 
@@ -57,7 +57,7 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     for setting in SETTINGS:
         for option, keywords in setting.options("--").items():
             run.add_argument(option, **keywords)
-    for name, keywords in outputs.OPTIONS.items():
+    for name, keywords in OPTIONS.items():
         run.add_argument(f"--{name}", metavar="FILE", **keywords)
     run.add_argument("--trace", metavar="FILE", help="print a summary, and write a Chrome trace to FILE")
     run.add_argument("--nproc", metavar="N", type=_count, help="run a torchrun script as N in-process ranks")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import datetime
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from torch._C._distributed_c10d import Store
 
 from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._bridge.sites import describe, user_site
-from fakeaccel._collectives import buffers, kernels, pending_collectives, rules
+from fakeaccel._collectives import buffers, kernels, pending_collectives, recovery, rules
 from fakeaccel._collectives.calls import Call, Spec
 from fakeaccel._collectives.matching import CallMatcher
 from fakeaccel._collectives.operands import OPS, Operands, spec_of
@@ -24,8 +25,8 @@ from fakeaccel._collectives.pending_collectives import LastWriters, PendingColle
 from fakeaccel._collectives.shelf import Shelf
 from fakeaccel._collectives.streams import Communicator, GroupStreams, communicator_of
 from fakeaccel._collectives.work import Work
-from fakeaccel._errors import UnsupportedError, UsageError
-from fakeaccel._findings.reporting import fatal
+from fakeaccel._errors import DeviceMismatchError, UnsupportedError, UsageError
+from fakeaccel._findings.reporting import fatal, report_error
 from fakeaccel._identity import identity
 from fakeaccel._machine.activity import CollectiveCall
 from fakeaccel._machine.memory import Region
@@ -98,6 +99,7 @@ class Group(kernels.DispatchedGroup):
                 message = explain_sharing(self.owner, task.rank, f"\n  at {describe(user_site())}")
                 task.rank.job.fail(UsageError(message), task.rank)
                 raise Unwind
+        is_misplaced = False
         try:
             if self._closed:
                 raise dist.DistBackendError(f"{self.matcher.label} has been destroyed or aborted")
@@ -105,15 +107,20 @@ class Group(kernels.DispatchedGroup):
             rules.check_ranks(operands, self.matcher.label, len(self.matcher.ranks))
             if "barrier" in name:
                 device = self._barrier_device(arguments["tensor"].device, arguments["device_ids"])
+            elif is_misplaced := self._report_misplacement(operands):
+                device = self._home_device(operands)
             else:
                 device = rules.device_of(operands, self.matcher.label, self.backends, self.bound_device_id)
                 rules.check_overlap(operands, self._rank, len(self.matcher.ranks))
-            if reduction:
+            if reduction and not is_misplaced:
                 rules.check_reduction(reduction, operands.inputs, self.backends)
         except (ValueError, TypeError, RuntimeError) as error:
             rank = self.matcher.ranks[self._rank]
             error.args = (f"{error}.\n  on rank {rank}, in {self.matcher.label}, at {describe(user_site())}",)
             raise
+        if is_misplaced:
+            again = functools.partial(self.submit, name, reduction=reduction, factor=factor)
+            return recovery.submit_moved(again, arguments, operands.outputs, device)
         if not self._counts:
             shared_rank_tables.apply(self)
         blocking = not arguments.get("async_op", name != "monitored_barrier_") and self._coalesced is None
@@ -133,6 +140,20 @@ class Group(kernels.DispatchedGroup):
             for each in work.collectives:
                 each.wait(milliseconds / 1000 if milliseconds > 0 else None)
         return work
+
+    def _report_misplacement(self, operands: Operands) -> bool:
+        """Whether there is one. Going on means waiting at once, which could hang a transfer or a batch."""
+        if (message := rules.misplacement(operands, self.matcher.label, self.backends)) is None:
+            return False
+        if operands.op in ("send", "recv") or self._coalesced is not None:
+            raise fatal(DeviceMismatchError(message))
+        report_error(DeviceMismatchError(message))
+        return True
+
+    def _home_device(self, operands: Operands) -> torch.device:
+        devices = (each.device for each in (*operands.inputs, *operands.outputs))
+        own = next(filter(identity.is_ours, devices), None) if identity.name in self.backends else None
+        return own or self._barrier_device(CPU, ())
 
     def _barrier_device(self, asked: torch.device, device_ids: Sequence[int]) -> torch.device:
         if self.name() == "gloo" or (asked.type == "cpu" and "cpu" in self.backends):

@@ -10,7 +10,7 @@ from torch.distributed import DistBackendError
 
 from fakeaccel._collectives import buffers
 from fakeaccel._collectives.operands import Operands
-from fakeaccel._errors import DeviceMismatchError, UnsupportedError
+from fakeaccel._errors import UnsupportedError
 from fakeaccel._findings.reporting import fatal, report_error
 from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
@@ -21,6 +21,20 @@ _MOVE_PARTS = ("all_to_all", "all_to_all_single", "all_gather_into_tensor", "red
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
+def misplacement(operands: Operands, label: str, backends: Mapping[str, str]) -> str | None:
+    """What is wrong with the devices of a call's tensors, if anything."""
+    devices = [*dict.fromkeys(each.device for each in (*operands.inputs, *operands.outputs))]
+    if len(devices) > 1:
+        return f"Expected all tensors to be on the same device, but found {devices[0]} and {devices[1]}"
+    if devices and devices[0].type not in backends:
+        return (
+            f"No backend type associated with device type {devices[0].type}: {label} takes only "
+            f"{' and '.join(backends)} tensors. Move the tensor, or make the group with "
+            f"'cpu:gloo,{identity.name}:{identity.backend}'"
+        )
+    return None
+
+
 def device_of(
     operands: Operands, label: str, backends: Mapping[str, str], bound: torch.device | None
 ) -> torch.device:
@@ -28,21 +42,6 @@ def device_of(
     if not (tensors := [*operands.inputs, *operands.outputs]):
         raise ValueError("Tensor list must be nonempty")
     device = tensors[0].device
-    for tensor in tensors:
-        if tensor.device != device:
-            raise fatal(
-                DeviceMismatchError(
-                    f"Expected all tensors to be on the same device, but found {device} and {tensor.device}"
-                )
-            )
-    if device.type not in backends:
-        raise fatal(
-            DeviceMismatchError(
-                f"No backend type associated with device type {device.type}: {label} takes only "
-                f"{' and '.join(backends)} tensors. Move the tensor, or make the group with "
-                f"'cpu:gloo,{identity.name}:{identity.backend}'"
-            )
-        )
     is_gloo = backends[device.type] == "gloo"
     if is_gloo and device.type != "cpu" and operands.op in ("send", "recv"):
         raise fatal(

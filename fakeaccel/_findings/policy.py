@@ -44,7 +44,7 @@ class Policy:
         # The layers above fill these in.
         self.rank: Callable[[], int | None] = lambda: None
         self.note_peaks: Callable[[], None] = lambda: None
-        self.library_note: Callable[[str, Place], str | None] = lambda kind, place: None
+        self.library_note: Callable[[str, Collection[str]], str | None] = lambda kind, modules: None
         self._shown: set[str] = set()
 
     @property
@@ -75,7 +75,8 @@ class Policy:
         if any(each.matches(kind, at.file, at.module) for each in self.project.ignores for at in places):
             self.record("ignored", key, lambda: key)
             return True
-        if note := self.library_note(kind, places[-1]):
+        others = [each.file.removesuffix(".py").replace("/", ".") for each in finding.lines]
+        if note := self.library_note(kind, [places[-1].module, *others]):
             self.note(note)
             return True
         if tallies := [each.tally for each in handlers if each.tally]:

@@ -43,9 +43,11 @@ def report(
         raise _carrying(error_type(f"{message}\n{_table(lines)}{mend}"), finding) from None
 
 
-def report_error(error: Exception, kind: str | None = None, *, site: Site = None) -> None:
+def report_error(
+    error: Exception, kind: str | None = None, *, site: Site = None, mend: str = "", device: object = None
+) -> None:
     """`report` for an error that has its words already. `site` is its line, if that is not the caller's."""
-    if not _submit_error(error, kind, site, None):
+    if not _submit_error(error, kind, site, device, mend):
         try:
             raise error
         finally:
@@ -58,9 +60,11 @@ def fatal(error: _E, kind: str | None = None, *, site: Site = None, device: obje
     return error
 
 
-def _submit_error(error: Exception, kind: str | None, site: Site, device: object) -> bool:
+def _submit_error(error: Exception, kind: str | None, site: Site, device: object, mend: str = "") -> bool:
     kind = kind or _KINDS[type(error)]
-    finding, goes_on = _submit(kind, _OWN_LINE.sub("", str(error)), KINDS[kind].mend, (), device, site)
+    finding, goes_on = _submit(
+        kind, _OWN_LINE.sub("", str(error)), mend or KINDS[kind].mend, (), device, site
+    )
     _carrying(error, finding)
     return goes_on
 

@@ -7,12 +7,14 @@ import os
 from fakeaccel._findings import project
 from fakeaccel._findings.policy import policy
 from fakeaccel._findings.runs import Run
+from fakeaccel._libraries import known_findings
 from fakeaccel._machine.peaks import note_peaks
 from fakeaccel._settings import Settings
 
 
 def use(settings: Settings) -> None:
     policy.keep_going, policy.note_peaks = settings.keep_going, note_peaks
+    policy.library_note = known_findings.note_for
     if policy.run is not None:
         return
     if run := Run.inherited():

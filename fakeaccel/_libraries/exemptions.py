@@ -1,33 +1,38 @@
-"""The functions of torch that a check would blame on the user."""
+"""The functions of torch that a check would blame on the user. known_findings.py lists them."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from fakeaccel._checks.exemptions import Exemption, exempting
+from fakeaccel._checks.exemptions import exempting
+from fakeaccel._libraries import known_findings as known
 from fakeaccel._registry import Changes, patch
 
-_BOTH = Exemption.FLOAT64 | Exemption.DOWNLOADS
 _WIDENS = "widens to float64, except on devices that it knows by name to lack that"
 
 
-def _exempt(change: Changes, exemptions: Exemption, holder: object, *names: str) -> None:
-    for name in names:
+def _notes(*entries: known.KnownFinding) -> dict[str, str]:
+    return {each.kind: each.note for each in entries if each.applies()}
+
+
+def _exempt(change: Changes, holder: object, *entries: known.KnownFinding) -> None:
+    for name in dict.fromkeys(name for each in entries for name in each.functions):
         original = getattr(holder, name, None)
-        change.replace(holder, name, original and exempting(exemptions, original), required=False)
+        notes = _notes(*(each for each in entries if name in each.functions))
+        change.replace(holder, name, original and exempting(notes, original), required=False)
 
 
 @patch("torch._tensor_str", f"Printing {_WIDENS}.")
 def printing_in_float64(module: Any, change: Changes) -> None:
-    _exempt(change, Exemption.FLOAT64, module, "_str")
+    _exempt(change, module, known.PRINTING)
 
 
 @patch("torch.amp.grad_scaler", f"`GradScaler` {_WIDENS}, and uses its downloads without waiting.")
 def grad_scaler(module: Any, change: Changes) -> None:
-    _exempt(change, _BOTH, module.GradScaler, "scale", "unscale_", "update", "_check_inf_per_device")
+    _exempt(change, module.GradScaler, known.SCALER_FLOAT64, known.SCALER_DOWNLOADS)
     step = module.GradScaler.step
-    exempt_step = exempting(Exemption.DOWNLOADS, step)
+    exempt_step = exempting(_notes(known.SCALER_DOWNLOADS), step)
 
     @functools.wraps(step)
     def checked_step(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,9 +45,9 @@ def grad_scaler(module: Any, change: Changes) -> None:
 
 @patch("torch.distributed.fsdp.sharded_grad_scaler", "`ShardedGradScaler` does as `GradScaler` does.")
 def sharded_grad_scaler(module: Any, change: Changes) -> None:
-    _exempt(change, _BOTH, module.ShardedGradScaler, "scale", "unscale_", "update")
+    _exempt(change, module.ShardedGradScaler, known.SHARDED_SCALER_FLOAT64, known.SHARDED_SCALER_DOWNLOADS)
 
 
 @patch("torch.distributed.optim.zero_redundancy_optimizer", "It hands downloads to the user without waiting.")
 def zero_redundancy_state(module: Any, change: Changes) -> None:
-    _exempt(change, Exemption.DOWNLOADS, module, "_recursive_copy_to_device")
+    _exempt(change, module, known.ZERO_STATE)

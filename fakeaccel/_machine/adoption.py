@@ -28,6 +28,7 @@ from fakeaccel._machine.tensors import (
 
 _NUMPY_DTYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool}
 _resizable = torch._C.StorageBase.resizable  # type: ignore[attr-defined]
+_numpy = torch._C.TensorBase.numpy  # not through our patch of it
 _allocs = channels.alloc
 
 
@@ -96,7 +97,7 @@ def array_of(host: torch.Tensor) -> Array:
     """An array that owns the storage of a CPU tensor from now on."""
     if host.dtype in _NUMPY_DTYPES and not profiler._is_profiler_enabled:
         try:
-            return host.numpy()
+            return _numpy(host)
         except (RuntimeError, ValueError):  # a transform has wrapped it, or numpy has too few dimensions
             pass
     with unrecorded(), torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():

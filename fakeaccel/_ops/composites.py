@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fakeaccel._errors import DeviceMismatchError
 from fakeaccel._findings.policy import unreported
+from fakeaccel._findings.reporting import report
 from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import copy_bits, geometry_of, view_of
 from fakeaccel._ops import library, placement, recovery
@@ -54,6 +55,21 @@ def _on_one_device(name: str, recipe: Callable[..., Any], /, *args: Any, **kwarg
     return recovery.run_together(op, recipe, args, kwargs)
 
 
+def _pack_padded_sequence(padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    if identity.is_ours(lengths.device):
+        got = f"{lengths.dim()}D {lengths.device} {lengths.type().rpartition('.')[2].removesuffix('Tensor')}"
+        message = f"'lengths' argument should be a 1D CPU int64 tensor, but got {got} tensor"  # torch's words
+        report(
+            DeviceMismatchError,
+            message,
+            "Leave it on the host, or fetch it with .cpu().",
+            device=lengths.device,
+        )
+        with unreported("sync"):
+            lengths = lengths.cpu()
+    return library.kernel_at("_pack_padded_sequence", "CPU")(padded, lengths, batch_first)
+
+
 def _transform(name: str, signal: Tensor, /, *args: Any) -> Any:
     if signal.dtype not in _WIDER:
         return decompose(name, signal, *args)
@@ -95,4 +111,5 @@ def register() -> None:
     for name in _PRODUCTS:
         for overload, plain in (("dtype", name), ("dtype_out", f"{name}.out")):
             library.register(f"{name}.{overload}", functools.partial(_product, plain))
+    library.register("_pack_padded_sequence", _pack_padded_sequence)
     library.register("_lazy_clone", _lazy_clone)

@@ -12,6 +12,7 @@ from fakeaccel._patches import (  # noqa: F401 (importing a module registers its
     engine,
     futures,
     generator,
+    host_reads,
     modules,
     pinning,
     process_groups,

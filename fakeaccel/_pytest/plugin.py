@@ -9,8 +9,7 @@ from typing import Any
 import pytest
 
 from fakeaccel._errors import FakeAccelError
-from fakeaccel._pytest import findings
-from fakeaccel._reports import outputs
+from fakeaccel._reports.options import OPTIONS
 from fakeaccel._settings import SETTINGS
 
 _HOOKS = "fakeaccel-tests"
@@ -30,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             group.addoption(option, **keywords)
         kind = None if setting.is_size else _INI_TYPES.get(setting.kind)
         parser.addini(f"fakeaccel_{setting.name}", setting.help, kind, default=None)
-    for name, keywords in outputs.OPTIONS.items():
+    for name, keywords in OPTIONS.items():
         group.addoption(f"--fakeaccel-{name}", metavar="FILE", **keywords)
     group.addoption(
         "--fakeaccel-leaks", action="store_true", help="fail tests that leave device memory behind"
@@ -74,7 +73,7 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
         return
     chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
     if not (options.fakeaccel or chosen["cuda"] or config.getini("fakeaccel")):
-        files = [getattr(options, f"fakeaccel_{name}".replace("-", "_")) for name in outputs.OPTIONS]
+        files = [getattr(options, f"fakeaccel_{name}".replace("-", "_")) for name in OPTIONS]
         if options.fakeaccel_leaks or any(value is not None for value in (*chosen.values(), *files)):
             raise pytest.UsageError(
                 "options such as --fakeaccel-profile and --fakeaccel-leaks need --fakeaccel"
@@ -88,6 +87,7 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
             raise pytest.UsageError("fakeaccel: a baseline needs the run to keep going")
         chosen["keep_going"] = True
     from fakeaccel._install import install_with
+    from fakeaccel._pytest import findings
 
     try:
         findings.start(config, options, chosen["keep_going"])

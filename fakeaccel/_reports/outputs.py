@@ -4,22 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fakeaccel._files import why_unwritable, write_whole
 from fakeaccel._findings import baseline
 from fakeaccel._reports import html_report, json_report, sarif
 from fakeaccel._reports.results import Results
 from fakeaccel._settings import SettingsError
-
-OPTIONS: dict[str, dict[str, Any]] = {
-    "report": {
-        "action": "append",
-        "help": "write the findings to a .json, .sarif or .html file; may be repeated",
-    },
-    "baseline": {"help": "keep going, and fail only for findings that FILE does not have"},
-    "write-baseline": {"help": "keep going, and write the findings to FILE as a baseline"},
-}
 
 _FORMATS: dict[str, Callable[[Results], str]] = {
     ".sarif.json": sarif.render,

@@ -64,5 +64,10 @@ def test_a_mixture_of_experts_matches_cpu(job):
     torch.testing.assert_close(fake["values"], cpu["values"])
 
 
+def test_generate_batch_goes_on_past_its_known_race(job):
+    cpu, fake = on_both(job, "batches")
+    assert fake["tokens"] == cpu["tokens"] and len(fake["tokens"][0]) == 4
+
+
 def test_the_manuals_examples(run_examples):
     run_examples("transformers")

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from fakeaccel._checks.exemptions import Exemption, is_exempt
+from fakeaccel._checks.exemptions import DOWNLOADS, is_exempt
 from fakeaccel._checks.races import ordering, reuse, wording
 from fakeaccel._checks.races.guards import Guard
 from fakeaccel._checks.races.pinned_buffers import Buffer, Transfer, transfers_up_to
@@ -139,7 +139,7 @@ def _after_copy(activity: Activity[CopyMode], reads: Sequence[Region], writes: S
         return
     with _lock, torch._C.DisableTorchFunction():
         buffer = _buffer_of(host)
-        exempt = activity.name == "d2h" and is_exempt(Exemption.DOWNLOADS)
+        exempt = pending and activity.name == "d2h" and is_exempt(DOWNLOADS)
         # Another thread may have waited for the copy already.
         if pending and host.numel() and not exempt and activity.tick > activity.stream.finished:
             storage = _owner(host)

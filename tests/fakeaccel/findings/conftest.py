@@ -39,3 +39,9 @@ def found(tmp_path):
         return [(each["file"], each["line"], each["count"]) for each in report[section]]
 
     return read
+
+
+def run_pytest(cli, *options):
+    """`pytest --fakeaccel`, in a fork that has torch already. Its first path has a folder named pytest."""
+    arguments = ["--fakeaccel", *options]
+    return cli(before=f"import sys; del sys.path[0]; import pytest; sys.exit(pytest.main({arguments}))")

@@ -226,6 +226,24 @@ def test_a_collective_touched_before_its_wait_has_its_result(device):
     assert [(each.kind, each.count, each.rank) for each in found.findings] == [("race", 2, 0)]
 
 
+def test_a_collective_runs_on_copies_of_misplaced_tensors(device):
+    def body(rank):
+        total = torch.tensor([rank + 1.0], device=device if rank else "cpu")
+        dist.all_reduce(total)
+        parts, whole = [torch.zeros(1), torch.zeros(1)], torch.zeros(2)
+        dist.all_gather(parts, total.to(device) + rank)
+        dist.all_to_all_single(whole, torch.full((2,), float(rank)), async_op=True).wait()
+        return total.tolist(), torch.cat(parts).tolist(), whole.tolist()
+
+    with fakeaccel.collect() as found:
+        assert on_ranks(device, body) == [([3], [3, 4], [0, 1])] * 2
+    assert [(each.kind, each.count) for each in found.findings] == [
+        ("placement", 1),
+        ("placement", 2),
+        ("placement", 2),
+    ]
+
+
 def test_a_block_inside_a_rank_is_that_ranks_alone(device):
     def body(rank):
         with fakeaccel.collect() as found:

@@ -9,6 +9,8 @@ import sys
 import pytest
 from expecttest import assert_expected_inline
 
+from tests.fakeaccel.findings.conftest import run_pytest
+
 pytestmark = pytest.mark.usefixtures("project")
 
 BASE = "shop/layers/base.py"
@@ -182,9 +184,3 @@ def test_pytest_reports_an_interrupted_run_and_keeps_the_old_baseline(cli, write
     write("old", "known.json")
     result = run_pytest(cli, "--fakeaccel-write-baseline=known.json", "--fakeaccel-report=report.json")
     assert (result.returncode, found(), (tmp_path / "known.json").read_text()) == (2, BOTH, "old")
-
-
-def run_pytest(cli, *options):
-    return cli(
-        before=f"import sys; del sys.path[0]; import pytest; sys.exit(pytest.main({['--fakeaccel', *options]}))"
-    )

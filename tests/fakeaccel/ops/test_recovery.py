@@ -1,5 +1,6 @@
 """A misplaced operand is one finding, and the program then computes what it does on the CPU."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,3 +140,20 @@ def test_a_mistake_in_backward_alone_is_still_found(device):
     with fakeaccel.collect() as found:
         (x * torch.ones(2)).sum().backward()
     assert [each.source[:6] for each in found.findings] == ["(x * t", "x.regi"]
+
+
+def test_numpy_gets_a_copy_on_the_host(device):
+    with pytest.raises(TypeError) as caught:
+        torch.ones(2, device=device).numpy()
+    with fakeaccel.collect() as found:
+        assert numpy.sum(torch.ones(2, device=device).__array__()) == 2
+    assert [each.kind for each in (caught.value.finding, *found.findings)] == ["placement"] * 2
+
+
+def test_lengths_are_fetched(device):
+    padded = torch.arange(4.0, device=device).view(2, 2).requires_grad_()
+    with fakeaccel.collect() as found:
+        packed = torch.nn.utils.rnn.pack_padded_sequence(padded, torch.tensor([2, 1], device=device))
+        packed.data.sum().backward()
+    assert (packed.data.tolist(), padded.grad.tolist()) == ([0, 1, 2], [[1, 1], [1, 0]])
+    assert [each.kind for each in found.findings] == ["placement"]

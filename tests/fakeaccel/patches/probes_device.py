@@ -163,6 +163,11 @@ def lazy_bits_in_copies():
     assert target.tolist() == [-1j]
 
 
+def numpy_of_device_tensors():
+    with fakeaccel.allow("placement"):
+        assert torch.ones(1, device="hpu").numpy().tolist() == [1]
+
+
 def pinned_memory():
     assert torch.ones(1).pin_memory().is_pinned()
 
