@@ -1,6 +1,6 @@
 """The reports of a real run, as others read them: SARIF against its schema, and HTML in Chromium.
 
-`tox -e viewers` runs these. CHROMIUM names the browser, if it is not `chromium` on the PATH.
+`tox -e viewers-cpu` runs these. CHROMIUM names the browser, if it is not `chromium` on the PATH.
 """
 
 import json
@@ -24,9 +24,9 @@ x = torch.ones(2, device=device)
 x * torch.ones(2)
 for _ in range(3):
     x + torch.ones(2)  # {MARKUP}
+exec("x - torch.ones(2)")
 with torch.Stream(device):
     x.mul_(2)
-exec("x - torch.ones(2)")
 torch.empty(2**50, device=device)
 """
 KNOWN = [
@@ -63,7 +63,7 @@ def page(folder):
     browser = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert browser, "install Chromium, or name it in CHROMIUM"
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
+        page = playwright.chromium.launch(executable_path=browser, args=["--disable-quic"]).new_page()
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
