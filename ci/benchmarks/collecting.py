@@ -60,10 +60,15 @@ def peak_kib(repeats):
 
 
 def main(rounds=30):
-    print(f"Collecting, as a multiple of not: the median and quartiles of {rounds} turns (target 1.05)", flush=True)
+    print(
+        f"Collecting, as a multiple of not: the median and quartiles of {rounds} turns (target 1.05)",
+        flush=True,
+    )
     subprocess.run([sys.executable, __file__, str(rounds)], check=True)
     once, often = peak_kib(1), peak_kib(REPEATS)
-    print(f"Peak resident memory with {REPEATS:,} repeats of a finding: {often / once:.3f} times that with one")
+    print(
+        f"Peak resident memory with {REPEATS:,} repeats of a finding: {often / once:.3f} times that with one"
+    )
 
 
 if __name__ == "__main__":

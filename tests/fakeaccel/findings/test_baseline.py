@@ -43,7 +43,10 @@ def finding(function, source="return x + torch.ones(2)", kind="placement", file=
 )
 def test_an_entry_stands_for_one_line(findings, new, stale):
     comparison = baseline.compare(findings, baseline.read(SAMPLE))
-    assert ([each.function for each in comparison.new], [each.function for each in comparison.stale]) == (new, stale)
+    assert ([each.function for each in comparison.new], [each.function for each in comparison.stale]) == (
+        new,
+        stale,
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

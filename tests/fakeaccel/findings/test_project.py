@@ -65,7 +65,11 @@ def test_a_mistake_is_named(loaded, table, message):
 def test_the_command_and_pytest_refuse_it_in_one_message(cli, write):
     write("[tool.fakeaccel]\nignored = []", "pyproject.toml")
     for result, status in ((cli("run", write("")), 2), (run_pytest(cli), 4)):
-        assert result.returncode == status and "choose from ignore" in result.stderr and "Traceback" not in result.stderr
+        assert (
+            result.returncode == status
+            and "choose from ignore" in result.stderr
+            and "Traceback" not in result.stderr
+        )
 
 
 def test_an_ignore_lets_the_program_go_on_and_leaves_the_rest(cli, write, project, found, device):

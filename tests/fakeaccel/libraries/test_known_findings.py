@@ -36,7 +36,9 @@ def test_a_known_finding_is_one_note_and_fails_nothing(cli, write, device):
         assert result.stderr.count("`generate_batch` reads") == 1
 
 
-@pytest.mark.parametrize(("version", "applies"), [("4.57.1", False), ("5.8.0rc1", True), ("5.10.0.dev0", True)])
+@pytest.mark.parametrize(
+    ("version", "applies"), [("4.57.1", False), ("5.8.0rc1", True), ("5.10.0.dev0", True)]
+)
 def test_an_entry_holds_for_its_versions_kind_and_module(monkeypatch, version, applies):
     monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(__version__=version))
     assert bool(note_for("race", [BATCH_INPUTS.module])) is applies

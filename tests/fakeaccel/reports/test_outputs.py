@@ -21,7 +21,9 @@ def results(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a b.py").write_text(f"before = 1\n{SOURCE}\n")
     lines = (Line("write", "gone\udcff.py", 7, "y.mul_(2)"),)
-    finding = Finding("race", "see {0} and [this](1)", "Wait.", "a b.py", 2, SOURCE, "f", lines, 3, 1, "x:0", "t[<b>]")
+    finding = Finding(
+        "race", "see {0} and [this](1)", "Wait.", "a b.py", 2, SOURCE, "f", lines, 3, 1, "x:0", "t[<b>]"
+    )
     return Results(Project(tmp_path), [finding], [], [], ["A note."], 0, [Peak(1, 8, 8)], True, True)
 
 
@@ -45,7 +47,11 @@ def test_sarif_has_uris_and_no_markup_of_the_users(results, name):
 
 def test_html_shows_the_source_as_text(results):
     page = written(results, "found.html")
-    assert "before = 1" in page and "y.mul_(2)" in page and "&lt;script&gt;alert(1)&lt;/script&gt; $title" in page
+    assert (
+        "before = 1" in page
+        and "y.mul_(2)" in page
+        and "&lt;script&gt;alert(1)&lt;/script&gt; $title" in page
+    )
     assert page.count("<script") == 1 and "t[<b>]" not in page
 
 
