@@ -41,13 +41,13 @@ _WIDENS = "widens to float64, which the profile lacks."
 
 BATCH_INPUTS = KnownFinding(
     "transformers",
-    "5.8",
+    "5.9",
     None,
     "race",
     "transformers.generation.continuous_batching.input_outputs",
     "`generate_batch` reads its inputs on a stream that has not waited for them.",
     "`prepare_batch_tensors` fills them on the current stream, and the model runs on `compute_stream` with "
-    "no wait between. Seen in 5.8.0 and 5.27.1.",
+    "no wait between. Seen in 5.14.0 and 5.27.1, and not in 5.8.0.",
 )
 PRINTING = KnownFinding(
     "torch",

@@ -87,6 +87,7 @@ def _nodes(roots: Sequence[Tensor | GradientEdge]) -> set[Any]:
 
 class _RunningCrossing(threading.local):
     node: int | None = None  # its sequence number
+    first_device: torch.device | None = None  # of its inputs
 
 
 _crossing = _RunningCrossing()
@@ -107,6 +108,7 @@ class _Crossing:
 
     def excuse(self, gradients: Gradients) -> Gradients:
         _crossing.node = torch._C._current_autograd_node()._sequence_nr()
+        _crossing.first_device = next(filter(None, self._devices), None)
         return tuple(each if each is None else each.as_subclass(_Excused) for each in gradients)
 
     def move(self, results: Gradients, _: Gradients) -> Gradients:
@@ -146,4 +148,7 @@ class _Excused(Tensor):
 
 
 def _excused(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:  # no subclass can hold it, and only an embedding's table gets one
+        with unreported("sync"):
+            return tensor.to(_crossing.first_device)
     return tensor if type(tensor) is _Excused else Tensor._make_subclass(_Excused, tensor)

@@ -15,6 +15,11 @@ from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import CPU
 from fakeaccel._ops import library, placement, recovered_graphs, writes
 from fakeaccel._ops.placement import Place
+from fakeaccel._profiles.profile import MATMULS
+
+
+# The kernels behind the ops that autocast narrows, and behind their gradients.
+_NARROWED = {*MATMULS, "mv", "addr", "convolution", "convolution_backward", "_prelu_kernel", "_prelu_kernel_backward"}
 
 
 def run_moved(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,6 +40,8 @@ def _run_on_one_device(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
         for name, value in named.items():
             place = placement.place_of(op, name, name in written)
             moved[name] = _moved(value, CPU if place is Place.HOST else device, place)
+    if not written and (dtype := _autocast_dtype(op, named, device)):
+        moved = pytree.tree_map_only(Tensor, lambda each: each.to(dtype) if each.dtype is torch.float32 else each, moved)
     result = _call(op, moved, len(args))
     originals = {}
     with unreported("sync"), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -84,6 +91,16 @@ def _home(written: Sequence[object], named: dict[str, Any]) -> torch.device:
             return max(devices, key=devices.count)
     generators = [each.device for each in named.values() if isinstance(each, torch.Generator)]
     return next(filter(identity.is_ours, generators), torch.device(identity.name))
+
+
+def _autocast_dtype(op: OpOverload, named: dict[str, Any], device: torch.device) -> torch.dtype | None:
+    """The dtype to which autocast has narrowed the operands on the device, while it left the others alone."""
+    nesting = torch.autocast_increment_nesting()  # autocast is off while it runs an op, but is still entered
+    torch.autocast_decrement_nesting()
+    if op._opname not in _NARROWED or not (nesting > 1 or recovered_graphs.is_in_recovered_node()):
+        return None
+    dtypes = {each.dtype for each in _tensors(named) if each.device == device}
+    return next(iter(dtypes & {torch.float16, torch.bfloat16}), None)
 
 
 def _moved(value: Any, device: torch.device, place: Place) -> Any:

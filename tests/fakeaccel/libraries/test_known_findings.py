@@ -37,13 +37,13 @@ def test_a_known_finding_is_one_note_and_fails_nothing(cli, write, device):
 
 
 @pytest.mark.parametrize(
-    ("version", "applies"), [("4.57.1", False), ("5.8.0rc1", True), ("5.10.0.dev0", True)]
+    ("version", "applies"), [("4.57.1", False), ("5.9.0rc1", True), ("5.10.0.dev0", True)]
 )
 def test_an_entry_holds_for_its_versions_kind_and_module(monkeypatch, version, applies):
     monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(__version__=version))
     assert bool(note_for("race", [BATCH_INPUTS.module])) is applies
     assert note_for("placement", [BATCH_INPUTS.module]) is note_for("race", ["transformers.trainer"]) is None
-    assert BATCH_INPUTS._replace(since="4", before="5.8").applies() is not applies
+    assert BATCH_INPUTS._replace(since="4", before="5.9").applies() is not applies
 
 
 def test_an_exemption_of_torchs_is_a_note_too(cli, write, device):

@@ -157,3 +157,23 @@ def test_lengths_are_fetched(device):
         packed.data.sum().backward()
     assert (packed.data.tolist(), padded.grad.tolist()) == ([0, 1, 2], [[1, 1], [1, 0]])
     assert [each.kind for each in found.findings] == ["placement"]
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Linear(3, 3), torch.nn.Conv1d(2, 2, 2)], ids=["linear", "convolution"])
+def test_a_moved_operand_gets_the_dtype_of_autocast(device, layer):
+    def step(device):
+        x = torch.arange(6.0, device=device).view(2, 3).requires_grad_()
+        with torch.autocast(device, torch.bfloat16):
+            y = layer(x)
+        return y, torch.autograd.grad(y.sum(), (x, layer.weight, layer.bias))
+
+    with fakeaccel.collect() as found:
+        torch.testing.assert_close(step(device), step("cpu"), check_device=False)
+    assert len(found.findings) == 1
+
+
+def test_a_sparse_gradient_goes_back_too(device):
+    table = torch.nn.Embedding(3, 1, sparse=True)
+    with fakeaccel.allow("placement"):
+        table(torch.tensor([1], device=device)).sum().backward()
+    assert table.weight.grad.to_dense().tolist() == [[0], [1], [0]]
