@@ -97,7 +97,7 @@ def default_backend(module: Any, change: Changes) -> None:
     def compile_fx(graph: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(graph, torch.fx.GraphModule) and any(map(_concerns_streams, graph.graph.nodes)):
             return lambda *inputs: _OnStreams(graph).run(*inputs)
-        if not _uses_device(graph, example_inputs):
+        if _is_for_another_device(graph, example_inputs):
             return original(graph, example_inputs, *args, **kwargs)
         return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
 
@@ -125,13 +125,12 @@ class _OnStreams(torch.fx.Interpreter):
             return super().run_node(n)
 
 
-def _uses_device(graph: Any, inputs: Any) -> bool:
+def _is_for_another_device(graph: Any, inputs: Any) -> bool:
+    """Graph breaks leave graphs without any tensor, for which Inductor would look for a C++ compiler."""
     nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
     values = [inputs, *(node.meta.get("example_value", node.meta.get("val")) for node in nodes)]
-    return any(
-        isinstance(leaf, torch.Tensor) and identity.is_ours(leaf.device)
-        for leaf in pytree.tree_leaves(values)
-    )
+    devices = {leaf.device for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)}
+    return bool(devices) and not any(map(identity.is_ours, devices))
 
 
 _STRIDES = (

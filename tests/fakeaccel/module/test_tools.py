@@ -53,6 +53,17 @@ def test_compiled_code_may_break_draw_autocast_and_use_streams(device):
     assert result.item() == nn.functional.dropout(ones, 0.5).square().sum().item() + 1
 
 
+def test_a_graph_without_tensors_is_not_given_to_inductor(device, monkeypatch):
+    @torch.compile(dynamic=True)
+    def following(x, layer):
+        layer += 1
+        torch._dynamo.graph_break()
+        return x * layer
+
+    monkeypatch.setattr("torch._inductor.compile_fx.fx_codegen_and_compile", None)
+    assert following(torch.ones(1, device=device), 2).item() == 3
+
+
 def test_the_default_backend_keeps_work_on_its_streams(device):
     side = torch.hpu.Stream()
 
