@@ -2,8 +2,11 @@
 
 import torch
 
+import fakeaccel._libraries.bitsandbytes
 import fakeaccel._libraries.deepspeed
 import fakeaccel._libraries.rank_globals
+import fakeaccel._libraries.transformers
+import fakeaccel._libraries.triton
 import fakeaccel._patches
 import fakeaccel._ranks.isolation.patches
 

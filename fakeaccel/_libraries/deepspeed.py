@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fakeaccel._errors import UnsupportedError
+from fakeaccel._machine.state import machine
 from fakeaccel._ranks.scheduler import current_rank
 from fakeaccel._registry import Changes, patch
 
@@ -22,7 +23,8 @@ def deepspeed_zero_init(module: Any, change: Changes) -> None:
             raise UnsupportedError(
                 "deepspeed.zero.Init changes every module class, and in-process ranks share those. Build the "
                 "model outside it, or use real processes: "
-                f"fakeaccel run --gaudi -m torch.distributed.run --standalone --nproc-per-node {count} SCRIPT"
+                f"fakeaccel run {'--cuda' if machine.settings.cuda else '--gaudi'} "
+                f"-m torch.distributed.run --standalone --nproc-per-node {count} SCRIPT"
             )
         return original(self)
 

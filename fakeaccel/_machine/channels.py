@@ -100,7 +100,7 @@ class Channels:
     def __init__(self) -> None:
         self.alloc: Channel[Request] = Channel(Kind.ALLOC)
         self.free: Channel[Request] = Channel(Kind.FREE)  # from a finalizer: observers must not raise
-        self.kernel: Channel[OpOverload] = Channel(Kind.KERNEL)
+        self.kernel: Channel[OpOverload | None] = Channel(Kind.KERNEL)  # None for Triton's
         self.copy: Channel[CopyMode] = Channel(Kind.COPY)
         self.sync: Channel[Mark] = Channel(Kind.SYNC)  # what the host waits for
         self.poll: Channel[Mark] = Channel(Kind.POLL)  # what a `query()` finds complete

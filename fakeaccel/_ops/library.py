@@ -53,8 +53,10 @@ def exists(name: str) -> bool:
 
 @functools.cache
 def find_op(name: str) -> OpOverload:
+    """The op `name`, which is aten's unless it has a namespace, as "torchvision::nms" does."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    op: OpOverload = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
     return op
 
 
@@ -65,9 +67,8 @@ def by_name(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
 
 def kernel_at(name: str, key: str) -> Callable[..., Any]:
     """torch's own kernel for the op `name` at `key`, to be called with tensors of any device."""
-    handle = torch._C._dispatch_find_schema_or_throw(
-        f"aten::{name.partition('.')[0]}", name.partition(".")[2]
-    )
+    packet, _, overload = (name if "::" in name else f"aten::{name}").partition(".")
+    handle = torch._C._dispatch_find_schema_or_throw(packet, overload)
     return functools.partial(handle.redispatch_boxed, key_set(key))
 
 

@@ -3,6 +3,7 @@
 from fakeaccel._patches.cuda import (  # noqa: F401 (importing a module registers its patches)
     backends,
     bindings,
+    compiled_code,
     legacy_types,
     nccl,
     refusals,

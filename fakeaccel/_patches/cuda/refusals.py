@@ -15,6 +15,7 @@ from fakeaccel._findings.reporting import fatal
 from fakeaccel._patches.cuda.bindings import SUPPLIED, bind
 from fakeaccel._registry import Changes, patch
 
+COMPILED = "the fake device cannot run compiled CUDA code"
 _DRIVER = "it needs NVIDIA's driver or libraries"
 _REASONS = {
     "the fake device cannot capture graphs, as its kernels run at once": """
@@ -30,7 +31,7 @@ _REASONS = {
     "the fake device has no sensors to read": """
         clock_rate list_gpu_processes memory_usage power_draw temperature utilization
     """,
-    "the fake device cannot run compiled CUDA code": "_compile_kernel",
+    COMPILED: "_compile_kernel",
     _DRIVER: """
         CudaError ExternalStream GreenContext current_blas_handle current_solver_handle
         get_stream_from_external gds.GdsFile gds.gds_register_buffer gds.gds_deregister_buffer
