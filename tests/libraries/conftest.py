@@ -27,7 +27,8 @@ def job(tmp_path_factory):
     def run(name, device, *args, ranks=None, gaudi=False, **variables):
         directory = tmp_path_factory.mktemp(name)
         environment = {key: value for key, value in os.environ.items() if key != "FAKEACCEL"} | variables
-        runner = () if device == "cpu" else ("-m", "fakeaccel", "run", *(["--gaudi"] if gaudi else []))
+        options = ["--cuda"] if device.startswith("cuda") else ["--gaudi"] * gaudi
+        runner = () if device == "cpu" else ("-m", "fakeaccel", "run", *options)
         script = Path(__file__).parent / "jobs" / f"{name}.py"
         command = [sys.executable, *runner, *LAUNCHERS[ranks], script, device, *args]
         result = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)

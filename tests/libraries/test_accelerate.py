@@ -1,21 +1,25 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from fakeaccel import Profile
 from fakeaccel._profiles import profile as profiles
+from tests.libraries.conftest import TORCHRUN
 
 SMALL = profiles.encode(Profile("small", memory=9 * 2**19))
 
 
 @pytest.mark.parametrize("ranks", [None, "torchrun", "in process"])
-def test_training_saving_and_gathering_match_cpu(job, ranks):
-    expected = job("accelerator", "cpu", ranks=ranks and "torchrun")
-    actual = job("accelerator", "hpu", ranks=ranks, gaudi=True)
+@pytest.mark.parametrize("device", ["hpu", "cuda"])
+def test_training_saving_and_gathering_match_cpu(job, device, ranks):
+    expected = job("accelerated", "cpu", ranks=ranks and "torchrun")
+    actual = job("accelerated", device, ranks=ranks, gaudi=True)
     assert len(actual) == len(expected) == (2 if ranks else 1)
     for fake, cpu in zip(actual, expected, strict=True):
-        assert (fake["device"], fake["ranks"]) == ("hpu", len(actual))
+        assert (fake["device"], fake["ranks"]) == (device, len(actual))
         torch.testing.assert_close(fake["values"], cpu["values"])
 
 
@@ -35,6 +39,24 @@ def test_a_model_too_large_for_one_device_runs_on_two(job, name, device_map):
     assert not fake["fits on one"]
     assert fake["places"] == [f"{name}:0", f"{name}:1"]
     torch.testing.assert_close(fake["output"], cpu["output"])
+
+
+@pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync", "test_distributed_data_loop"])
+def test_its_own_multi_gpu_scripts_pass(script, tmp_path):
+    module = f"accelerate.test_utils.scripts.{script}"
+    command = [
+        sys.executable,
+        "-m",
+        "fakeaccel",
+        "run",
+        "--cuda",
+        "--device-count=2",
+        *TORCHRUN,
+        "-m",
+        module,
+    ]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_manuals_examples(run_examples):

@@ -4,9 +4,10 @@ import torch
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("ranks", ["torchrun", "in process"])
-def test_zero_on_two_ranks_matches_cpu(job, ranks, stage):
+@pytest.mark.parametrize("device", ["hpu", "cuda"])
+def test_zero_on_two_ranks_matches_cpu(job, device, ranks, stage):
     (expected,) = job("zero", "cpu")
-    first, second = job("zero", "hpu", ranks=ranks, gaudi=True)
+    first, second = job("zero", device, ranks=ranks, gaudi=True)
     torch.testing.assert_close([first[stage], second[stage]], [expected, expected])
 
 

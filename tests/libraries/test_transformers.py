@@ -4,8 +4,8 @@ import torch
 MODELS = ["distilbert/distilgpt2", "google-t5/t5-small"]
 
 
-def on_both(job, name):
-    return job(name, "cpu")[0], job(name, "hpu", gaudi=True)[0]
+def on_both(job, name, device="hpu"):
+    return job(name, "cpu")[0], job(name, device, gaudi=True)[0]
 
 
 @pytest.fixture(scope="module")
@@ -13,9 +13,14 @@ def generated(job):
     return on_both(job, "generate")
 
 
+@pytest.fixture(scope="module", params=["hpu", "cuda"])
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def trained(job):
-    return on_both(job, "trainer")
+def trained(job, device):
+    return on_both(job, "trainer", device)
 
 
 @pytest.mark.parametrize("search", ["greedy", "beams"])
@@ -32,14 +37,27 @@ def test_sampling_repeats_under_a_seed(generated, model):
     assert first == second
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static", "offloaded", "offloaded_static"])
+def test_generate_on_a_gpu_gives_cpus_tokens_with_each_cache(job, cache):
+    cpu, fake = on_both(job, "caches", "cuda")
+    assert fake[cache] == {"places": ["cuda:0"], "tokens": cpu["dynamic"]["tokens"]}
+
+
+def test_generate_with_a_model_spread_over_gpus_gives_cpus_tokens(job):
+    cpu, fake = on_both(job, "caches", "cuda")
+    assert len(fake["spread"]["places"]) > 1
+    assert all(place.startswith("cuda") for place in fake["spread"]["places"])
+    assert fake["spread"]["tokens"] == cpu["dynamic"]["tokens"]
+
+
 def test_a_pipeline_gives_cpus_text(generated):
     cpu, fake = generated
     assert fake["pipeline"] == {"device": "hpu", "text": cpu["pipeline"]["text"]}
 
 
-def test_trainer_picks_the_device_and_trains_in_bf16_as_on_cpu(trained):
+def test_trainer_picks_the_device_and_trains_in_bf16_as_on_cpu(trained, device):
     cpu, fake = (each["plain"] for each in trained)
-    assert (fake["device"], set(fake["dtypes"])) == ("hpu", {"torch.bfloat16"})
+    assert (fake["device"], set(fake["dtypes"])) == (device, {"torch.bfloat16"})
     # The two autocast policies keep different ops in float32.
     assert fake["losses"] == pytest.approx(cpu["losses"], abs=0.01)
     assert fake["losses"][-1] < fake["losses"][0] - 0.2
@@ -58,9 +76,9 @@ def test_a_resnet_under_autocast_matches_cpu(job):
     torch.testing.assert_close(fake["values"], cpu["values"], rtol=0, atol=0)
 
 
-def test_a_mixture_of_experts_matches_cpu(job):
-    cpu, fake = on_both(job, "experts")
-    assert fake["device"] == "hpu"
+def test_a_mixture_of_experts_matches_cpu(job, device):
+    cpu, fake = on_both(job, "experts", device)
+    assert fake["device"] == device
     torch.testing.assert_close(fake["values"], cpu["values"])
 
 

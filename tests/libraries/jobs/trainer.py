@@ -1,9 +1,10 @@
 """Trainer is never told the device: it must find it."""
 
 import copy
+import sys
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, is_torch_hpu_available
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 torch.manual_seed(0)
 rows = (torch.arange(16) + torch.randint(0, 16, (32, 1))) % 32
@@ -20,7 +21,7 @@ def new_model(dropout):
 def train(model, directory, resume=None):
     arguments = TrainingArguments(
         directory,
-        use_cpu=not is_torch_hpu_available(),  # without an accelerator, bf16 has to be asked for like this
+        use_cpu=sys.argv[1] == "cpu",  # without an accelerator, bf16 has to be asked for like this
         bf16=True,
         max_steps=8,
         learning_rate=3e-3,
