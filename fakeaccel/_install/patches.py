@@ -4,6 +4,7 @@ import torch
 
 import fakeaccel._libraries.bitsandbytes
 import fakeaccel._libraries.deepspeed
+import fakeaccel._libraries.exemptions
 import fakeaccel._libraries.rank_globals
 import fakeaccel._libraries.transformers
 import fakeaccel._libraries.triton
