@@ -22,7 +22,7 @@ class Collection:
         """One for each kind and line so far, in the order in which they first happened."""
         return self._tally.findings()
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "\n".join(map(str, self.findings)) or "no findings"
 
 

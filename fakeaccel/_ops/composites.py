@@ -21,6 +21,15 @@ _SELF_CHECKING = (
     *("lstm.input", "lstm.data", "gru.input", "gru.data"),
     *("rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"),
     *("meshgrid", "meshgrid.indexing", "take_along_dim", "inner", "linalg_multi_dot"),
+    *(
+        "stft",
+        "stft.center",
+        "istft",
+        "quantile",
+        "nanquantile",
+        "gradient.tensorarrayint",
+        "gradient.tensorarray",
+    ),
 )
 # These refuse half precision on every device but CUDA.
 _TRANSFORMS = tuple(
@@ -104,7 +113,7 @@ def register() -> None:
         register_differentiable(
             name, functools.partial(_on_one_device, name, functools.partial(decompose, name))
         )
-    for name in ("block_diag", "_chunk_cat"):  # the same, but with gradients of their own
+    for name in ("block_diag", "_chunk_cat", "cholesky_solve"):  # the same, but with gradients of their own
         library.register(name, functools.partial(_on_one_device, name, library.kernel_at(name, "CPU")))
     for name in _TRANSFORMS:
         register_differentiable(name, functools.partial(_transform, name))

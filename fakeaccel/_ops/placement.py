@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from fakeaccel._errors import DeviceMismatchError
 from fakeaccel._findings.reporting import report
-from fakeaccel._ops import device_checks, library
+from fakeaccel._ops import device_checks, library, recovered_graphs
 
 
 class Place(enum.Enum):
@@ -76,6 +76,8 @@ def are_together(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def report_mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Report a call whose tensors are on devices that cannot be combined."""
+    if recovered_graphs.is_in_recovered_node():
+        return
     named = library.by_name(op, args, kwargs)
     placed = {
         name: list(
@@ -97,6 +99,8 @@ def report_mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def report_not_on_host(op: OpOverload, argument: str, tensor: torch.Tensor) -> None:
+    if recovered_graphs.is_in_recovered_node():
+        return
     report(
         DeviceMismatchError,
         f"`{op._opname}` takes {argument} only on the cpu, but it is on {tensor.device}.",

@@ -17,15 +17,21 @@ from fakeaccel._ops import library, placement, recovered_graphs, writes
 from fakeaccel._ops.placement import Place
 from fakeaccel._profiles.profile import MATMULS
 
-
 # The kernels behind the ops that autocast narrows, and behind their gradients.
-_NARROWED = {*MATMULS, "mv", "addr", "convolution", "convolution_backward", "_prelu_kernel", "_prelu_kernel_backward"}
+_NARROWED = {
+    *MATMULS,
+    "mv",
+    "addr",
+    "convolution",
+    "convolution_backward",
+    "_prelu_kernel",
+    "_prelu_kernel_backward",
+}
 
 
 def run_moved(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Report a kernel's call that mixes devices, and make it again on one. What it writes is copied back."""
-    if not recovered_graphs.is_in_recovered_node():
-        placement.report_mismatch(op, args, kwargs)
+    placement.report_mismatch(op, args, kwargs)
     recovered_graphs.note_node(writes=op._schema.is_mutable)
     with torch._C.DisableTorchFunction():
         return _run_on_one_device(op, args, kwargs)
@@ -41,7 +47,9 @@ def _run_on_one_device(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
             place = placement.place_of(op, name, name in written)
             moved[name] = _moved(value, CPU if place is Place.HOST else device, place)
     if not written and (dtype := _autocast_dtype(op, named, device)):
-        moved = pytree.tree_map_only(Tensor, lambda each: each.to(dtype) if each.dtype is torch.float32 else each, moved)
+        moved = pytree.tree_map_only(
+            Tensor, lambda each: each.to(dtype) if each.dtype is torch.float32 else each, moved
+        )
     result = _call(op, moved, len(args))
     originals = {}
     with unreported("sync"), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -72,8 +80,7 @@ def run_together(
 
 def fetched(op: OpOverload, argument: str, tensor: Tensor) -> Tensor:
     """Report an argument that the op takes only on the CPU, and return a copy there."""
-    if not recovered_graphs.is_in_recovered_node():
-        placement.report_not_on_host(op, argument, tensor)
+    placement.report_not_on_host(op, argument, tensor)
     recovered_graphs.note_node()
     with unreported("sync"):
         return tensor.cpu()

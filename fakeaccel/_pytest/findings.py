@@ -23,16 +23,18 @@ def start(config: pytest.Config, options: argparse.Namespace, keep_going: object
     """Call it before the device is installed. Unless asked for more, pytest joins a run that it is in."""
     outputs = Outputs(options.fakeaccel_report, options.fakeaccel_baseline, options.fakeaccel_write_baseline)
     if outputs or keep_going or not (policy.run or Run.inherited()):
-        config.pluginmanager.register(_Run(config, outputs), "fakeaccel-findings")
+        config.pluginmanager.register(
+            _Run(config, outputs, bool(outputs or keep_going)), "fakeaccel-findings"
+        )
 
 
 class _Run:
-    def __init__(self, config: pytest.Config, outputs: Outputs) -> None:
+    def __init__(self, config: pytest.Config, outputs: Outputs, is_asked_for: bool) -> None:
         self._session = Session(project.load(project.find_root(config.rootpath)), outputs)
         self._outcome = Outcome("", False)
         self._collection_failed = False
         config.add_cleanup(self._session.close)
-        if outputs.reports:
+        if is_asked_for:
             config.add_cleanup(self._abandon)  # as when a conftest.py cannot be imported
             config.add_cleanup(endings.saved_at_sigterm.apply(self._cut_short).undo)
             config.add_cleanup(endings.saved_at_os_exit.apply(lambda status: self._cut_short()).undo)

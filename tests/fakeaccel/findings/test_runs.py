@@ -179,6 +179,11 @@ def test_pytest_passes_the_tests_and_fails_the_run(cli, write, found, options):
     assert (result.stdout + result.stderr).count("2 findings") == 1
 
 
+def test_a_test_that_ends_pytest_cannot_make_it_pass(cli, write):
+    write("def test_it():\n    import os, train\n    os._exit(0)", "test_shop.py")
+    assert run_pytest(cli, "--fakeaccel-keep-going").returncode == 1
+
+
 def test_pytest_reports_an_interrupted_run_and_keeps_the_old_baseline(cli, write, found, tmp_path):
     write("def test_it():\n    import train\n    raise KeyboardInterrupt", "test_shop.py")
     write("old", "known.json")

@@ -31,6 +31,9 @@ CALLS = {
     "inner": (torch.inner, (3,), (3,)),
     "block_diag": (torch.block_diag, (2, 2), (1, 1)),
     "attention": (F.scaled_dot_product_attention, (1, 1, 2, 4), (1, 1, 2, 4), (1, 1, 2, 4)),
+    "stft": (lambda a, b: torch.stft(a, 4, window=b, return_complex=True).abs(), (8,), (4,)),
+    "quantile": (torch.quantile, (4,), (2,)),
+    "cholesky_solve": (torch.cholesky_solve, (2, 1), (2, 2)),
     "foreach": (lambda a, b: torch._foreach_mul([a], [b])[0], (3,), (3,)),
 }
 CASES = [
@@ -159,13 +162,15 @@ def test_lengths_are_fetched(device):
     assert [each.kind for each in found.findings] == ["placement"]
 
 
-@pytest.mark.parametrize("layer", [torch.nn.Linear(3, 3), torch.nn.Conv1d(2, 2, 2)], ids=["linear", "convolution"])
+@pytest.mark.parametrize(
+    "layer", [torch.nn.Linear(3, 3), torch.nn.Conv1d(2, 2, 2, bias=False)], ids=["linear", "convolution"]
+)
 def test_a_moved_operand_gets_the_dtype_of_autocast(device, layer):
     def step(device):
         x = torch.arange(6.0, device=device).view(2, 3).requires_grad_()
         with torch.autocast(device, torch.bfloat16):
             y = layer(x)
-        return y, torch.autograd.grad(y.sum(), (x, layer.weight, layer.bias))
+        return y, torch.autograd.grad(y.sum(), (x, *layer.parameters()))
 
     with fakeaccel.collect() as found:
         torch.testing.assert_close(step(device), step("cpu"), check_device=False)
@@ -175,5 +180,5 @@ def test_a_moved_operand_gets_the_dtype_of_autocast(device, layer):
 def test_a_sparse_gradient_goes_back_too(device):
     table = torch.nn.Embedding(3, 1, sparse=True)
     with fakeaccel.allow("placement"):
-        table(torch.tensor([1], device=device)).sum().backward()
-    assert table.weight.grad.to_dense().tolist() == [[0], [1], [0]]
+        table(torch.tensor([1], device=device)).mul(2).sum().backward()
+    assert table.weight.grad.to_dense().tolist() == [[0], [2], [0]]
