@@ -49,6 +49,19 @@ BATCH_INPUTS = KnownFinding(
     "`prepare_batch_tensors` fills them on the current stream, and the model runs on `compute_stream` with "
     "no wait between. Seen in 5.8.0 and 5.27.1.",
 )
+DDP_SIDE_STREAM = [
+    KnownFinding(
+        package.partition(".")[0],
+        "2.1",
+        None,
+        "race",
+        f"{package}.strategies.ddp",
+        "Lightning builds DDP on a side stream that nothing waits for.",
+        "DDP copies the broadcast parameters on that stream. The barrier that follows waits only for the "
+        "current one, in `WorkNCCL::wait`. The stream is in 2.1.0, and the race was seen in 2.6.6.",
+    )
+    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+]
 PRINTING = KnownFinding(
     "torch",
     "2.12",
@@ -98,6 +111,7 @@ ZERO_STATE = KnownFinding(
 
 KNOWN = (
     BATCH_INPUTS,
+    *DDP_SIDE_STREAM,
     PRINTING,
     SCALER_FLOAT64,
     SCALER_DOWNLOADS,

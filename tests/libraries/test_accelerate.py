@@ -7,7 +7,7 @@ import torch
 
 from fakeaccel import Profile
 from fakeaccel._profiles import profile as profiles
-from tests.libraries.conftest import TORCHRUN
+from tests.libraries.conftest import LAUNCHERS
 
 SMALL = profiles.encode(Profile("small", memory=9 * 2**19))
 
@@ -41,20 +41,16 @@ def test_a_model_too_large_for_one_device_runs_on_two(job, name, device_map):
     torch.testing.assert_close(fake["output"], cpu["output"])
 
 
-@pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync", "test_distributed_data_loop"])
-def test_its_own_multi_gpu_scripts_pass(script, tmp_path):
-    module = f"accelerate.test_utils.scripts.{script}"
-    command = [
-        sys.executable,
-        "-m",
-        "fakeaccel",
-        "run",
-        "--cuda",
-        "--device-count=2",
-        *TORCHRUN,
-        "-m",
-        module,
-    ]
+@pytest.mark.parametrize(
+    ("script", "ranks"),
+    [
+        ("test_script", "torchrun"),
+        *((f"test_{each}", "in process") for each in ("script", "ops", "sync", "distributed_data_loop")),
+    ],
+)
+def test_its_own_multi_gpu_scripts_pass(script, ranks, tmp_path):
+    runner = [sys.executable, "-m", "fakeaccel", "run", "--cuda", "--device-count=2", *LAUNCHERS[ranks]]
+    command = [*runner, "-m", f"accelerate.test_utils.scripts.{script}"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

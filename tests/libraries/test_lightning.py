@@ -13,7 +13,7 @@ def recipe(tmp_path):
     return str(tmp_path)
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("32", "torch.float32"), ("bf16", "torch.bfloat16")])
+@pytest.mark.parametrize(("precision", "dtype"), [("32", "torch.float32"), ("bf16-mixed", "torch.bfloat16")])
 def test_fit_on_one_device_matches_cpu(job, recipe, precision, dtype):
     (cpu,), (fake,) = (job("fit", device, "1", precision, PYTHONPATH=recipe) for device in ("cpu", "hpu"))
     assert fake["seen"] == ("hpu:0", dtype)
@@ -27,6 +27,20 @@ def test_fit_with_ddp_matches_cpu(job, recipe, ranks):
     assert [each["seen"][0] for each in actual] == ["hpu:0", "hpu:1"]
     assert [each["reported"] for each in actual] == [True, False]
     torch.testing.assert_close([each["values"] for each in actual], [each["values"] for each in expected])
+
+
+@pytest.mark.parametrize("ranks", [None, "in process"], ids=["its own launcher", "in process"])
+def test_ddp_on_gpus_needs_no_recipe(job, ranks):
+    expected, actual = job("fit", "cpu", "2", "32"), job("fit", "cuda", "2", "32", ranks=ranks)
+    assert [each["seen"][0] for each in actual] == ["cuda:0", "cuda:1"]
+    torch.testing.assert_close([each["values"] for each in actual], [each["values"] for each in expected])
+
+
+def test_ddp_on_gpus_in_16_bits_matches_cpu(job):
+    expected = job("fit", "cpu", "2", "16-mixed")
+    actual = job("fit", "cuda", "2", "16-mixed", ranks="in process")
+    assert [each["seen"] for each in actual] == [("cuda:0", "torch.float16"), ("cuda:1", "torch.float16")]
+    torch.testing.assert_close(actual[0]["values"], expected[0]["values"])
 
 
 @pytest.mark.parametrize("first", ["import lightning", ""], ids=["imported before", "imported by a rank"])

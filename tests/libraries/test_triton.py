@@ -4,6 +4,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from liger_kernel.transformers import functional as liger
+from torch.nn import functional
 from triton.language.extra import libdevice
 from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -274,6 +276,51 @@ def test_a_kernel_under_torch_compile():
 
     x = random(6)
     torch.testing.assert_close(function(x.cuda()).cpu(), (x + x.sin()) * 2)
+
+
+def test_a_kernel_inside_a_triton_op():
+    @torch.library.triton_op("mine::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        torch.library.wrap_triton(add_kernel)[(1,)](x, x, out, 3, BLOCK=4)
+        return out
+
+    x = torch.ones(3, device="cuda")
+    assert twice(x).tolist() == torch.compile(twice)(x).tolist() == [2, 2, 2]
+
+
+TARGETS = torch.tensor([1, 5, -100, 7])
+LIGER = {
+    "rms_norm": (
+        lambda x, y: liger.liger_rms_norm(x, y[0], 1e-6),
+        lambda x, y: functional.rms_norm(x, (24,), y[0], 1e-6),
+    ),
+    "layer_norm": (
+        lambda x, y: liger.liger_layer_norm(x, y[0], y[1], 1e-6),
+        lambda x, y: functional.layer_norm(x, (24,), y[0], y[1], 1e-6),
+    ),
+    "swiglu": (liger.liger_swiglu, lambda x, y: functional.silu(x) * y),
+    "geglu": (liger.liger_geglu, lambda x, y: functional.gelu(x, approximate="tanh") * y),
+    "cross_entropy": (
+        lambda x, y: liger.liger_cross_entropy(x + y, TARGETS.cuda()),
+        lambda x, y: functional.cross_entropy(x + y, TARGETS),
+    ),
+}
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("name", LIGER)
+def test_ligers_kernels_match_cpu_forward_and_backward(name, dtype, error):
+    def results(function, inputs):
+        output = function(*inputs.requires_grad_().clone())
+        value = output.detach().float().cpu()  # Liger's backward may overwrite it
+        output.float().square().sum().backward()
+        return value, inputs.grad.float().cpu()
+
+    inputs, (kernel, reference) = random(2, 4, 24, dtype=dtype), LIGER[name]
+    actual, expected = results(kernel, inputs.cuda()), results(reference, inputs.float())
+    for ours, exact in zip(actual, expected, strict=True):
+        assert (ours - exact).norm() < error * exact.norm()
 
 
 def test_the_manuals_examples(run_examples):

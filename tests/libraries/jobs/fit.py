@@ -34,6 +34,8 @@ class Model(lightning.LightningModule):
 
 if device == "cpu":
     hardware = {"accelerator": "cpu", "devices": count}
+elif device == "cuda":
+    hardware = {"accelerator": "gpu", "devices": count}
 else:
     from hpu_lightning import on_hpu  # the manual's recipe
 
@@ -42,8 +44,13 @@ else:
 lightning.seed_everything(0)
 loader = DataLoader(TensorDataset(torch.randn(32, 8), torch.randn(32, 1)), batch_size=4, pin_memory=True)
 model = Model()
-plugins = [MixedPrecision("bf16-mixed", device)] if precision == "bf16" else []
-trainer = lightning.Trainer(**hardware, plugins=plugins, max_epochs=2, gradient_clip_val=1.0, logger=False)
+if device == "hpu" and precision == "bf16-mixed":
+    hardware["plugins"] = [MixedPrecision(precision, device)]
+elif device == "cpu" and precision == "16-mixed":  # unasked, Lightning would take bfloat16
+    hardware["plugins"] = [MixedPrecision(precision, device, torch.amp.GradScaler(device))]
+else:
+    hardware["precision"] = precision
+trainer = lightning.Trainer(**hardware, max_epochs=2, gradient_clip_val=1.0, logger=False)
 trainer.fit(model, loader, loader)
 trainer.strategy.barrier()
 saved = torch.load(trainer.checkpoint_callback.best_model_path, map_location="cpu")["state_dict"]
