@@ -124,7 +124,6 @@ KNOWN = (
 def note_for(kind: str, modules: Collection[str]) -> str | None:
     """The note that stands for a finding whose lines are in these modules, if there is one."""
     for each in KNOWN:
-        is_there = any(is_within(module, each.module) for module in modules)
-        if each.kind == kind and is_there and each.applies():
+        if each.kind == kind and any(is_within(name, each.module) for name in modules) and each.applies():
             return each.note
     return None

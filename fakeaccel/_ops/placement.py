@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from fakeaccel._errors import DeviceMismatchError
 from fakeaccel._findings.reporting import report
@@ -67,11 +66,17 @@ def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags
 
 
+def tensors_in(argument: object) -> list[torch.Tensor]:
+    if isinstance(argument, list | tuple):
+        return [tensor for each in argument for tensor in tensors_in(each)]
+    return [argument] if isinstance(argument, torch.Tensor) else []
+
+
 def are_together(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether all of a call's tensors, other than those that hold sizes, are on one device."""
     named = library.by_name(op, args, kwargs)
-    tensors = pytree.tree_leaves([value for name, value in named.items() if name != "batch_sizes"])
-    return len({each.device for each in tensors if isinstance(each, torch.Tensor)}) <= 1
+    tensors = tensors_in([value for name, value in named.items() if name != "batch_sizes"])
+    return len({each.device for each in tensors}) <= 1
 
 
 def report_mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -80,9 +85,7 @@ def report_mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         return
     named = library.by_name(op, args, kwargs)
     placed = {
-        name: list(
-            dict.fromkeys(str(leaf.device) for leaf in pytree.tree_leaves(value) if torch.is_tensor(leaf))
-        )
+        name: list(dict.fromkeys(str(each.device) for each in tensors_in(value)))
         for name, value in named.items()
     }
     devices = sorted(

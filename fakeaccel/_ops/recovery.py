@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,18 +15,13 @@ from fakeaccel._findings.policy import unreported
 from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import CPU
 from fakeaccel._ops import library, placement, recovered_graphs, writes
-from fakeaccel._ops.placement import Place
+from fakeaccel._ops.placement import Place, tensors_in
 from fakeaccel._profiles.profile import MATMULS
 
 # The kernels behind the ops that autocast narrows, and behind their gradients.
 _NARROWED = {
-    *MATMULS,
-    "mv",
-    "addr",
-    "convolution",
-    "convolution_backward",
-    "_prelu_kernel",
-    "_prelu_kernel_backward",
+    *(*MATMULS, "mv", "addr"),
+    *("convolution", "convolution_backward", "_prelu_kernel", "_prelu_kernel_backward"),
 }
 
 
@@ -37,30 +33,40 @@ def run_moved(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return _run_on_one_device(op, args, kwargs)
 
 
+@functools.cache
+def _rules_of(op: OpOverload) -> tuple[dict[str, Place], set[str]]:
+    """Where each argument may be, and which of them are written."""
+    written = {each.name for each in op._schema.arguments if writes.may_write(op, each)}
+    names = [each.name for each in op._schema.arguments]
+    return {name: placement.place_of(op, name, name in written) for name in names}, written
+
+
 def _run_on_one_device(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    named, schema = library.by_name(op, args, kwargs), {each.name: each for each in op._schema.arguments}
-    written = [name for name in named if writes.may_write(op, schema[name])]
+    named, (places, writable) = library.by_name(op, args, kwargs), _rules_of(op)
+    written = [name for name in named if name in writable]
     device = _home([named[name] for name in written], named)
-    moved = {}
     with unreported("sync"):
-        for name, value in named.items():
-            place = placement.place_of(op, name, name in written)
-            moved[name] = _moved(value, CPU if place is Place.HOST else device, place)
-    if not written and (dtype := _autocast_dtype(op, named, device)):
-        moved = pytree.tree_map_only(
-            Tensor, lambda each: each.to(dtype) if each.dtype is torch.float32 else each, moved
-        )
+        moved = {name: _moved(value, device, places[name]) for name, value in named.items()}
+    if op._opname in _NARROWED and not written and (dtype := _autocast_dtype(named, device)):
+        moved = {name: each.to(dtype) if _is_float32(each) else each for name, each in moved.items()}
     result = _call(op, moved, len(args))
+    if not written:
+        return result
+    originals = _copy_back([named[name] for name in written], [moved[name] for name in written])
+    return pytree.tree_map(lambda each: originals.get(id(each), each), result)
+
+
+def _copy_back(given: list[object], moved: list[object]) -> dict[int, Tensor]:
+    """Returns each original, by the id of its copy."""
     originals = {}
     with unreported("sync"), torch._C._AutoDispatchBelowADInplaceOrView():
-        for name in written:
-            for original, copy in zip(_tensors(named[name]), _tensors(moved[name]), strict=True):
-                if copy is not original:
-                    originals[id(copy)] = original
-                    if original.shape != copy.shape:
-                        original.resize_(copy.shape)
-                    original.copy_(copy)
-    return pytree.tree_map(lambda each: originals.get(id(each), each), result)
+        for original, copy in zip(tensors_in(given), tensors_in(moved), strict=True):
+            if copy is not original:
+                originals[id(copy)] = original
+                if original.shape != copy.shape:
+                    original.resize_(copy.shape)
+                original.copy_(copy)
+    return originals
 
 
 def run_together(
@@ -94,19 +100,19 @@ def _call(function: Callable[..., Any], named: dict[str, Any], positional: int) 
 def _home(written: Sequence[object], named: dict[str, Any]) -> torch.device:
     """The device of what is written, or else that of most operands."""
     for values in (written, list(named.values())):
-        if devices := [each.device for each in _tensors(values) if identity.is_ours(each.device)]:
+        if devices := [each.device for each in tensors_in(values) if not (each.is_cpu or each.is_meta)]:
             return max(devices, key=devices.count)
     generators = [each.device for each in named.values() if isinstance(each, torch.Generator)]
     return next(filter(identity.is_ours, generators), torch.device(identity.name))
 
 
-def _autocast_dtype(op: OpOverload, named: dict[str, Any], device: torch.device) -> torch.dtype | None:
+def _autocast_dtype(named: dict[str, Any], device: torch.device) -> torch.dtype | None:
     """The dtype to which autocast has narrowed the operands on the device, while it left the others alone."""
     nesting = torch.autocast_increment_nesting()  # autocast is off while it runs an op, but is still entered
     torch.autocast_decrement_nesting()
-    if op._opname not in _NARROWED or not (nesting > 1 or recovered_graphs.is_in_recovered_node()):
+    if not (nesting > 1 or recovered_graphs.is_in_recovered_node()):
         return None
-    dtypes = {each.dtype for each in _tensors(named) if each.device == device}
+    dtypes = {each.dtype for each in tensors_in(list(named.values())) if each.device == device}
     return next(iter(dtypes & {torch.float16, torch.bfloat16}), None)
 
 
@@ -117,8 +123,9 @@ def _moved(value: Any, device: torch.device, place: Place) -> Any:
         return value
     if value.is_cpu and (place is Place.ANYWHERE or (place is Place.DEVICE_OR_SCALAR and not value.dim())):
         return value
-    return value.to(device)
+    device = CPU if place is Place.HOST else device
+    return value if value.device == device else value.to(device)
 
 
-def _tensors(value: object) -> list[Tensor]:
-    return [each for each in pytree.tree_leaves(value) if isinstance(each, Tensor)]
+def _is_float32(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.float32
