@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fakeaccel._errors import DeviceMismatchError
 from fakeaccel._findings.policy import unreported
+from fakeaccel._findings.reporting import report
 from fakeaccel._identity import identity
 from fakeaccel._machine.tensors import copy_bits, geometry_of, view_of
 from fakeaccel._ops import library, placement, recovery
@@ -20,6 +21,15 @@ _SELF_CHECKING = (
     *("lstm.input", "lstm.data", "gru.input", "gru.data"),
     *("rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"),
     *("meshgrid", "meshgrid.indexing", "take_along_dim", "inner", "linalg_multi_dot"),
+    *(
+        "stft",
+        "stft.center",
+        "istft",
+        "quantile",
+        "nanquantile",
+        "gradient.tensorarrayint",
+        "gradient.tensorarray",
+    ),
 )
 # These refuse half precision on every device but CUDA.
 _TRANSFORMS = tuple(
@@ -52,6 +62,21 @@ def _on_one_device(name: str, recipe: Callable[..., Any], /, *args: Any, **kwarg
                 ours.args = (f"{ours}\nIn torch's words: {theirs}",)
         raise
     return recovery.run_together(op, recipe, args, kwargs)
+
+
+def _pack_padded_sequence(padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    if identity.is_ours(lengths.device):
+        got = f"{lengths.dim()}D {lengths.device} {lengths.type().rpartition('.')[2].removesuffix('Tensor')}"
+        message = f"'lengths' argument should be a 1D CPU int64 tensor, but got {got} tensor"  # torch's words
+        report(
+            DeviceMismatchError,
+            message,
+            "Leave it on the host, or fetch it with .cpu().",
+            device=lengths.device,
+        )
+        with unreported("sync"):
+            lengths = lengths.cpu()
+    return library.kernel_at("_pack_padded_sequence", "CPU")(padded, lengths, batch_first)
 
 
 def _transform(name: str, signal: Tensor, /, *args: Any) -> Any:
@@ -88,11 +113,12 @@ def register() -> None:
         register_differentiable(
             name, functools.partial(_on_one_device, name, functools.partial(decompose, name))
         )
-    for name in ("block_diag", "_chunk_cat"):  # the same, but with gradients of their own
+    for name in ("block_diag", "_chunk_cat", "cholesky_solve"):  # the same, but with gradients of their own
         library.register(name, functools.partial(_on_one_device, name, library.kernel_at(name, "CPU")))
     for name in _TRANSFORMS:
         register_differentiable(name, functools.partial(_transform, name))
     for name in _PRODUCTS:
         for overload, plain in (("dtype", name), ("dtype_out", f"{name}.out")):
             library.register(f"{name}.{overload}", functools.partial(_product, plain))
+    library.register("_pack_padded_sequence", _pack_padded_sequence)
     library.register("_lazy_clone", _lazy_clone)
