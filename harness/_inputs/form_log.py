@@ -62,10 +62,17 @@ class FormLog:
         return dict(sorted(found.items(), key=lambda item: (item[0] != PLAIN, item[0])))
 
     def main_failure(self) -> FailedCase | None:
-        """The failure to show: one that is not excused, on a plain input if there is one."""
+        """The failure to show: the smallest that is not excused, with the symptom of a plain input if one fails."""
         if not self.failures:
             return None
-        forms = min(self.failures, key=lambda forms: (self._gap(forms) is not None, forms != (PLAIN,)))
+        plain = self.failures.get((PLAIN,))
+
+        def rank(forms: tuple[str, ...]) -> tuple[bool, bool]:
+            return self._gap(forms) is not None, plain is not None and self.failures[
+                forms
+            ].symptom != plain.symptom
+
+        forms = min(self.failures, key=rank)
         failure = self.failures[forms]
         failure.others = [other for other in self.failures.values() if other is not failure]
         if gap := self._gap(forms):

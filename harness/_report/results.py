@@ -98,6 +98,7 @@ class Run:
             if (
                 result.outcome == "failed"
                 and result.form not in ("", "plain")
+                and result.forms.get("plain") != "failed"
                 and not result.cause.startswith("copy:")
             ):
                 alike[result.form.rpartition(", ")[2], result.message.partition(":")[0]].append(result)
