@@ -20,10 +20,25 @@ from harness._ranks.watchdog import START_LIMIT, watchdog
 
 PROCESS_NAME = "harness-rank"
 
+_retired: list[object] = []
+
 
 def in_rank() -> bool:
     """Whether this process is a rank of a pool."""
     return multiprocessing.current_process().name == PROCESS_NAME
+
+
+def destroy_groups() -> None:
+    """`dist.destroy_process_group()`, without a deadlock of older torch.
+
+    On 2.7, gloo's destructor holds the GIL while it joins a thread that may need the GIL to free a tensor.
+    So the groups are kept until the next call, when their threads have long been idle.
+    """
+    import torch
+
+    if torch.__version__ < "2.13":
+        _retired[:] = torch.distributed.distributed_c10d._world.pg_map
+    torch.distributed.destroy_process_group()
 
 
 def serve(pipe: Connection, prepare: Callable[[], None], log_path: str) -> None:

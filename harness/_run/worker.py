@@ -130,6 +130,7 @@ class Worker:
         manifest: Manifest = {"error": self.error} if self.error else self._manifest(session.items)
         self.files.manifest.write_text(json.dumps(manifest))
         gc.freeze()
+        gc.set_threshold(10_000)  # a case makes hundreds of objects, and hardly a cycle
         gc.enable()
         watchdog.cancel()
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from harness._errors import headline
+from harness._ranks.server import destroy_groups
 from harness._ranks.watchdog import RANKS_FACTOR, watchdog
 from harness._testing.entry import Entry
 from harness._testing.suite import Params, Suite
@@ -115,7 +116,7 @@ def _in_group(rank: int, call: RankCall) -> None:
 
 def _leave_group() -> None:
     dist.barrier()  # or a slower rank, still making a subgroup, may find its peer gone
-    dist.destroy_process_group()
+    destroy_groups()
 
 
 class _Sharing(Suite):

@@ -7,6 +7,7 @@ import unittest
 import torch
 import torch.distributed as dist
 
+from harness._ranks.server import destroy_groups
 from harness._testing.execute import run_isolated
 from harness._testing.suite import Suite, cases, refused
 from harness._vendor.features import backend_of
@@ -54,5 +55,5 @@ class DefaultBackend(Suite):
         self.assert_equal((tensor, dist.get_backend()), ([1, 1, 1], name))
         if naming == "backend":
             self.assert_equal(dist.distributed_c10d._get_default_group()._get_backend_name(), backend)
-        dist.destroy_process_group()
+        destroy_groups()
         self.assert_equal(dist.is_initialized(), False)
