@@ -20,7 +20,8 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def trained(job, device):
-    return on_both(job, "trainer", device)
+    # With several GPUs it would take DataParallel, and so a larger batch.
+    return job("trainer", "cpu")[0], job("trainer", device, gaudi=True, CUDA_VISIBLE_DEVICES="0")[0]
 
 
 @pytest.mark.parametrize("search", ["greedy", "beams"])

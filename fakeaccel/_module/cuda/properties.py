@@ -12,22 +12,24 @@ from fakeaccel._machine.visibility import uuid_of
 from fakeaccel._module import devices
 
 _KIB, _MIB = 2**10, 2**20
-_UNKNOWN = ("clock_rate", "memory_clock_rate", "memory_bus_width")
+_UNKNOWN = ("clock_rate",)
 
 
 class _Limits(NamedTuple):
     threads: int  # of a multiprocessor
     shared_memory: int  # of a multiprocessor
     shared_memory_per_block: int
-    l2_cache: int  # of the built-in profile with this capability
+    l2_cache: int  # of the built-in profile with this capability, as are the next two
+    memory_clock: int  # in MHz. With the bus, it gives the bandwidth of the GPU's data sheet
+    bus_width: int
 
 
 # From the table of compute capabilities in NVIDIA's CUDA Programming Guide, and each GPU's white paper.
 _LIMITS = {
-    (7, 5): _Limits(1024, 64 * _KIB, 64 * _KIB, 4 * _MIB),
-    (8, 0): _Limits(2048, 164 * _KIB, 163 * _KIB, 40 * _MIB),
-    (8, 9): _Limits(1536, 100 * _KIB, 99 * _KIB, 72 * _MIB),
-    (9, 0): _Limits(2048, 228 * _KIB, 227 * _KIB, 50 * _MIB),
+    (7, 5): _Limits(1024, 64 * _KIB, 64 * _KIB, 4 * _MIB, 5001, 256),
+    (8, 0): _Limits(2048, 164 * _KIB, 163 * _KIB, 40 * _MIB, 1593, 5120),
+    (8, 9): _Limits(1536, 100 * _KIB, 99 * _KIB, 72 * _MIB, 10501, 384),
+    (9, 0): _Limits(2048, 228 * _KIB, 227 * _KIB, 50 * _MIB, 2619, 5120),
 }
 
 
@@ -42,6 +44,8 @@ class Properties:
     pci_bus_id: int
     gcnArchName: str
     L2_cache_size: int
+    memory_clock_rate: int
+    memory_bus_width: int
     max_threads_per_multi_processor: int
     shared_memory_per_multiprocessor: int
     shared_memory_per_block_optin: int
@@ -81,6 +85,8 @@ def properties_of(index: int) -> Properties:
         pci_bus_id=number + 1,
         gcnArchName=name,
         L2_cache_size=limits.l2_cache,
+        memory_clock_rate=limits.memory_clock * 1000,
+        memory_bus_width=limits.bus_width,
         max_threads_per_multi_processor=limits.threads,
         shared_memory_per_multiprocessor=limits.shared_memory,
         shared_memory_per_block_optin=limits.shared_memory_per_block,
