@@ -1,3 +1,4 @@
+import importlib.util
 import platform
 
 import torch
@@ -18,6 +19,8 @@ def test_it_shows_the_versions_every_patch_with_its_reason_and_a_passing_self_te
     assert "1 x acme, backend accl, profile cuda" in text
     for patch in all_patches():
         state = "applied to" if patch.when or patch.scope is Scope.JOB else "in force on"
+        if state == "in force on" and not importlib.util.find_spec(patch.target.partition(".")[0]):
+            state = "waits for the import of"
         assert f"{patch.name}: {state} {patch.target}" in text
         assert " ".join(patch.reason.split()) in text
     assert "Changes: threading.Thread.join" in text and "GONE" not in text

@@ -22,7 +22,7 @@ def changes(*misbehaviour):
         from tests.fakeaccel.patches.snapshots import main
         main({BOOKKEEPING!r}, lambda: [{", ".join(misbehaviour)}])
     """
-    return json.loads(run_python(program).stdout)
+    return json.loads(run_python(program).stdout.splitlines()[-1])  # a library may print as it is imported
 
 
 def test_the_registry_owns_every_change_and_a_job_leaves_none():

@@ -60,7 +60,7 @@ def test_a_handlers_exception_ends_any_work(device, work):
 def test_a_timeout_fails_its_test_and_no_more(tmp_path):
     (tmp_path / "test_slow.py").write_text(
         "import pytest, torch\n"
-        "@pytest.mark.timeout(0.3)\n"
+        "@pytest.mark.timeout(0.3, func_only=True)\n"
         "@pytest.mark.parametrize('turn', range(3))\n"
         "def test_forever(turn):\n"
         "    x = torch.ones(2, device='hpu', requires_grad=True)\n"
