@@ -107,6 +107,7 @@ class Generators:
 
     def __init__(self) -> None:
         self._by_address: weakref.WeakValueDictionary[int, DeviceGenerator] = weakref.WeakValueDictionary()
+        self.draws_on_cpu = False  # whether the CPU's default generator serves in place of the devices'
 
     def create(self, device: torch.device) -> DeviceGenerator:
         generator = _new(DeviceGenerator)

@@ -17,7 +17,7 @@ from fakeaccel._machine.regions import host_region, region_of, with_bits_of
 from fakeaccel._machine.state import channels, index_of, local
 from fakeaccel._machine.streams import Timeline
 from fakeaccel._machine.tensors import CPU
-from fakeaccel._ops import library, pinned, staging, unsupported
+from fakeaccel._ops import host_calls, library, pinned, staging, unsupported
 from fakeaccel._ops.result_sizes import HARMLESS_BYTES
 from fakeaccel._registry import Changes, patch
 
@@ -26,7 +26,9 @@ _convert = library.kernel_at("_to_copy", "CPU")
 _TO_COPY = torch.ops.aten._to_copy.default
 
 
-def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+def copy_from(source: Tensor | complex, target: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):  # torch had wrapped a Python number as a tensor
+        source = host_calls.exactly(source)
     read, write = _region(source), _region(target)
     if not target.numel():
         source.expand_as(target)  # only the shapes are left to check

@@ -40,13 +40,17 @@ def _without_versions(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         return kernel(*args, **kwargs)
 
 
+def exactly(number: complex) -> torch.Tensor:
+    return torch.scalar_tensor(number, dtype=_WIDEST[type(number)], device=CPU)
+
+
 def wrap_numbers(plan: Plan, hosts: list[Any]) -> None:
     """Replace each number that stands for a tensor by a tensor that promotes as it would."""
     operands = [at for at, _ in plan.positional[len(hosts)] if hosts[at] is not None]
     other = [hosts[at] for at in operands if isinstance(hosts[at], torch.Tensor)][-1]
     for at in operands:
         if type(number := hosts[at]) in _WIDEST:
-            exact = torch.scalar_tensor(number, dtype=_WIDEST[type(number)], device=CPU)
+            exact = exactly(number)
             dtype = torch.result_type(other, number)
             hosts[at] = exact if torch.result_type(other, exact) is dtype else exact.to(dtype)
 
@@ -59,10 +63,13 @@ def use_engine(
     generator = local.context.generators[stream.index] if given is None else machine.generators.find(given)
     if generator is None:
         placement.report_host_generator(op, stream.allocator.device)  # the CPU kernel can use it as it is
-    elif position < len(hosts):
-        hosts[position] = generator.next_engine()
+        return
+    draws_on_cpu = given is None and machine.generators.draws_on_cpu
+    engine = torch.default_generator if draws_on_cpu else generator.next_engine()
+    if position < len(hosts):
+        hosts[position] = engine
     else:
-        kwargs[name] = generator.next_engine()
+        kwargs[name] = engine
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:

@@ -20,6 +20,8 @@ class Place(enum.Enum):
     HOST = enum.auto()
 
 
+# In torch's own words, which programs match.
+_INDEX_RULE = "indices should be either on cpu or on the same device as the indexed tensor"
 _FUSED_OPTIMIZERS = ("_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd")
 # An op without a device check leaves it to a TensorIterator, which takes a 0-dim CPU tensor. These do not.
 _NOT_ELEMENTWISE = {
@@ -92,6 +94,8 @@ def report_mismatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         {device for each in placed.values() for device in each}, key=lambda name: (name == "cpu", name)
     )
     where = ", ".join(f"{name} is on {' and '.join(each)}" for name, each in placed.items() if each)
+    if "index" in op._opname and {*placed.get("indices", ())} - {"cpu", *placed.get("self", ())}:
+        where += f": {_INDEX_RULE} ({args[0].device})"
     report(
         DeviceMismatchError,
         f"Expected all tensors to be on the same device, but found at least two devices, "

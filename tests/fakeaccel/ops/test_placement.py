@@ -234,3 +234,14 @@ def test_an_op_that_compares_devices_itself_keeps_its_words(device):
 
 def test_a_tensor_may_have_more_dimensions_than_numpy_allows(device):
     assert (torch.ones([1] * 70, device=device) * 2).view(-1).tolist() == [2]
+
+
+@pytest.mark.parametrize("number", [True, 2**40 + 1, 0.1, torch.inf, 1j])
+def test_a_python_number_can_be_copied(device, number):
+    expected = torch.zeros(2, dtype=torch.complex128).copy_(number)
+    assert torch.equal(torch.zeros_like(expected, device=device).copy_(number).cpu(), expected)
+
+
+def test_foreign_indices_are_refused_in_torchs_words(device):
+    with pytest.raises(RuntimeError, match=r"indices should be either on cpu or .* indexed tensor \(cpu\)"):
+        torch.ones(2)[torch.tensor([0], device=device)]
