@@ -9,7 +9,10 @@ import fakeaccel
 from fakeaccel._registry import Patch, registry
 
 # These register patches that no `install` needs.
-_OTHER_HOMES = ("_cli.nproc.job", "_cli.run", "_libraries.gaudi", "_libraries.pytest_items", "_ranks.launch")
+_OTHER_HOMES = (
+    *("_cli.nproc.job", "_cli.run", "_libraries.gaudi", "_libraries.pytest_items"),
+    *("_move.patches", "_ranks.launch"),
+)
 
 
 def all_patches() -> list[Patch]:

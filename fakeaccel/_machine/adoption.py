@@ -58,6 +58,12 @@ def adopt_fresh(host: torch.Tensor, birth: Activity[object]) -> torch.Tensor:
     return _wrap(host, (host.dtype, host.shape, host.stride(), 0), host.data_ptr(), host.nbytes, birth, None)
 
 
+def adopt_in_place(host: torch.Tensor, birth: Activity[object]) -> torch.Tensor:
+    """`adopt` for bytes that a user's array may go on using. No conjugation or negation may be pending."""
+    storage = host.untyped_storage()
+    return _wrap(host, geometry_of(host), storage.data_ptr(), storage.nbytes(), birth, array_of(host))
+
+
 def _wrap(
     host: torch.Tensor,
     geometry: Geometry,

@@ -15,6 +15,11 @@ from fakeaccel._settings import SETTINGS
 _HOOKS = "fakeaccel-tests"
 # A TOML table may hold a number or a switch only if its type is declared, which pytest allows from 8.4.
 _INI_TYPES: dict[type, Any] = {bool: "bool", int: "int"} if pytest.version_tuple >= (8, 4) else {}
+_SWITCHES = {
+    "leaks": "fail tests that leave device memory behind",
+    "move": "put the tensors and modules that test code makes on the device",
+    "require_use": "fail the run if no test uses the device",
+}
 _MARKERS = {
     "fakeaccel": "fakeaccel(profile=, memory=, races=, poison=, leaks=): configure the device for this test",
     "ranks": "ranks(*world_sizes, seed=0, init=True): run this test on in-process ranks, once for each size",
@@ -31,11 +36,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(f"fakeaccel_{setting.name}", setting.help, kind, default=None)
     for name, keywords in OPTIONS.items():
         group.addoption(f"--fakeaccel-{name}", metavar="FILE", **keywords)
-    group.addoption(
-        "--fakeaccel-leaks", action="store_true", help="fail tests that leave device memory behind"
-    )
+    for name, effect in _SWITCHES.items():
+        group.addoption(option := f"--fakeaccel-{name.replace('_', '-')}", action="store_true", help=effect)
+        parser.addini(f"fakeaccel_{name}", f"always run as with {option}", type="bool", default=False)
     parser.addini("fakeaccel", "always run as with --fakeaccel", type="bool", default=False)
-    parser.addini("fakeaccel_leaks", "always run as with --fakeaccel-leaks", type="bool", default=False)
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -74,7 +78,8 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
     chosen = {each.name: getattr(options, f"fakeaccel_{each.name}") for each in SETTINGS}
     if not (options.fakeaccel or chosen["cuda"] or config.getini("fakeaccel")):
         files = [getattr(options, f"fakeaccel_{name}".replace("-", "_")) for name in OPTIONS]
-        if options.fakeaccel_leaks or any(value is not None for value in (*chosen.values(), *files)):
+        switched = any(getattr(options, f"fakeaccel_{name}") for name in _SWITCHES)
+        if switched or any(value is not None for value in (*chosen.values(), *files)):
             raise pytest.UsageError(
                 "options such as --fakeaccel-profile and --fakeaccel-leaks need --fakeaccel"
             )
@@ -94,6 +99,10 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
         install_with(**chosen)
     except FakeAccelError as error:
         raise pytest.UsageError(f"fakeaccel: {error}") from None
-    from fakeaccel._pytest import hooks
+    from fakeaccel._pytest import device_use, hooks, move
 
+    on = {name for name in _SWITCHES if getattr(options, f"fakeaccel_{name}") or _ini(config, name)}
     config.pluginmanager.register(hooks, _HOOKS)
+    config.pluginmanager.register(device_use.DeviceUse(required="require_use" in on))
+    if "move" in on:
+        config.pluginmanager.register(move.Move(config))
