@@ -12,10 +12,11 @@ from speed import TURN_SECONDS, spread
 
 REPEATS = 1_000_000
 PROGRAM = """
-import resource, sys, torch
-x, y = torch.ones(2, device=torch.accelerator.current_accelerator()), torch.ones(2)
-for _ in range(int(sys.argv[1])):
-    x + y
+import fakeaccel, resource, sys, torch
+loss = torch.ones((), device=torch.accelerator.current_accelerator())
+with fakeaccel.forbid_sync():
+    for _ in range(int(sys.argv[1])):
+        loss.item()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 

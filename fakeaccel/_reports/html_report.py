@@ -65,6 +65,8 @@ def _place(place: Finding | Line) -> str:
 
 
 def _excerpt(place: Finding | Line, root: Path) -> str:
+    if not place.source:
+        return ""
     rows = []
     for number, source in _lines_around(place, root).items():
         tag = "mark" if number == place.line else "span"
