@@ -62,7 +62,7 @@ class FormLog:
         return dict(sorted(found.items(), key=lambda item: (item[0] != PLAIN, item[0])))
 
     def main_failure(self) -> FailedCase | None:
-        """The failure to show: the smallest that is not excused, with the symptom of a plain input if one fails."""
+        """The smallest failure that is not excused, with the symptom of a plain input if one fails."""
         if not self.failures:
             return None
         plain = self.failures.get((PLAIN,))

@@ -17,6 +17,7 @@ class _Fault(NamedTuple):
     ids: str
     pattern: str  # a regular expression that the traceback matches
     reason: str
+    backend: str | None = None  # the only one that it is true of
 
 
 _FAULTS = (
@@ -41,6 +42,18 @@ _FAULTS = (
         "the quantization hooks expect all_gather's future to hold one stacked tensor, as only NCCL's does",
     ),
     _Fault(
+        "*collectives/*",
+        r"Cannot use ReduceOp\.AVG with Gloo"
+        r"|(ProcessGroupGloo|Backend gloo) does not support (reduce_scatter|alltoall)$",
+        "this torch's gloo lacks ReduceOp.AVG, or the reduce_scatter or all_to_all of lists",
+    ),
+    _Fault(
+        "collectives/moves_dtype/complex*",
+        r"^RuntimeError: Invalid scalar type$",
+        "this torch's gloo lacks complex dtypes in some collectives",
+        backend="gloo",
+    ),
+    _Fault(
         "training/converges/lstm/bfloat16",
         r"could not create a primitive descriptor for the LSTM",
         "under autocast, CPU's LSTM asks oneDNN for bfloat16 even on a processor that lacks it",
@@ -48,9 +61,11 @@ _FAULTS = (
 )
 
 
-def explain(test_id: str, error: BaseException) -> str | None:
+def explain(test_id: str, error: BaseException, backend: str | None = None) -> str | None:
     """The fault of torch that made this test raise `error`, if one did."""
     for fault in _FAULTS:
+        if fault.backend not in (None, backend):
+            continue
         if fnmatch.fnmatchcase(test_id, fault.ids) and re.search(fault.pattern, trace(error), re.MULTILINE):
             return f"a fault of torch: {fault.reason}"
     return None

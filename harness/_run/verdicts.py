@@ -13,6 +13,7 @@ from harness._testing.entry import Entry
 from harness._testing.execute import execute
 from harness._testing.trial import Trial
 from harness._vendor.device import DeviceHarness
+from harness._vendor.features import backend_of
 from harness._vendor.gaps import Gap
 
 
@@ -41,7 +42,8 @@ def run_test(harness: DeviceHarness, entry: Entry, trial: Trial) -> None:
         excuse = error.excuse if isinstance(error, Mismatch) else ""
         if excuse and not entry.gap:
             _check_form_gaps(entry, trial)
-        if reason := entry.gap.reason if entry.gap else excuse or torch_faults.explain(entry.id, error):
+        reason = entry.gap.reason if entry.gap else excuse
+        if reason := reason or torch_faults.explain(entry.id, error, backend_of(harness)) or "":
             raise pytest.xfail.Exception(reason) from error
         if isinstance(error, (KeyboardInterrupt, pytest.exit.Exception)):
             raise Escaped from error

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import unittest
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from harness._testing.suite import cases, on_ranks
 from harness.suites._data_parallel import LEARNING_RATE, _DataParallel, batch, gradients_of, new_model, sgd
@@ -63,9 +65,18 @@ class Sharding(_DataParallel):
         with FullyShardedDataParallel.summon_full_params(model, writeback=False):
             self._check_trained(parameter.clone() for parameter in model.parameters())
 
+    def _require_mean(self) -> None:
+        """Older gloo takes `ReduceOp.AVG` for a sum here, and says nothing."""
+        if dist.get_backend() == "gloo":
+            mean, ones = torch.empty(1), torch.ones(self.world_size)
+            dist.reduce_scatter_tensor(mean, ones, op=dist.ReduceOp.AVG)
+            if mean.item() != 1:
+                raise unittest.SkipTest("a fault of torch: this gloo's reduce_scatter_tensor cannot average")
+
     def _fully_sharded(self, mesh: DeviceMesh) -> None:
         from torch.distributed.fsdp import fully_shard
 
+        self._require_mean()
         model: Any = new_model().to(self.device)
         for part in (model[0], model[2], model):
             fully_shard(part, mesh=mesh)
