@@ -73,7 +73,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     ),
     **dict.fromkeys(("cudaHostAllocator_emptyCache", "lock_mutex", "unlock_mutex"), _nothing),
 }
-SUPPLIED = frozenset(f"_cuda_{name}" for name in _FUNCTIONS)
 
 
 def bind(change: Changes, name: str, function: Callable[..., Any]) -> None:

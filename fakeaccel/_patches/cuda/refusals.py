@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ import torch
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._findings.reporting import fatal
-from fakeaccel._patches.cuda.bindings import SUPPLIED, bind
+from fakeaccel._patches.cuda.bindings import bind
 from fakeaccel._registry import Changes, patch
 
 _DRIVER = "it needs NVIDIA's driver or libraries"
@@ -39,21 +40,10 @@ _REASONS = {
 # C++ that only keeps a switch.
 _HARMLESS = ("cudnn_benchmark_limit", "conv_benchmark_empty_cache")
 # What a CPU build lacks, and public functions call.
-_ABSENT = (
-    "_cuda_jiterator_compile_and_launch_kernel",
-    *(
-        f"_nccl_{name}"
-        for name in (
-            "all_gather",
-            "all_reduce",
-            "broadcast",
-            "init_rank",
-            "reduce",
-            "reduce_scatter",
-            "unique_id",
-        )
-    ),
-)
+_ABSENT = """
+    _cuda_jiterator_compile_and_launch_kernel _nccl_all_gather _nccl_all_reduce _nccl_broadcast
+    _nccl_init_rank _nccl_reduce _nccl_reduce_scatter _nccl_unique_id
+"""
 
 
 def refusal(name: str, reason: str = _DRIVER) -> Callable[..., NoReturn]:
@@ -83,17 +73,19 @@ def _refuse(change: Changes, path: str, reason: str) -> None:
 
 @patch("torch.cuda", "What needs a real GPU would give a driver's message, or reach that GPU.", only="CUDA")
 def cuda_refusals(module: Any, change: Changes) -> None:
-    for name in sorted({*vars(torch._C), *_ABSENT} - SUPPLIED):
-        is_binding = name.startswith(("_cuda_", "_nccl_", "_gds_")) and not name.endswith(_HARMLESS)
-        if is_binding and not isinstance(getattr(torch._C, name, None), type) and "_version" not in name:
+    # Those that another patch supplies are no longer built in, or will be replaced again.
+    built_in = [
+        name for name, value in vars(torch._C).items() if isinstance(value, types.BuiltinFunctionType)
+    ]
+    for name in (*built_in, *_ABSENT.split()):
+        if name.startswith(("_cuda_", "_nccl_", "_gds_")) and not name.endswith(_HARMLESS):
             bind(change, name, refusal(f"torch._C.{name}"))
     bind(change, "_activate_gpu_trace", refusal("torch's CUDA sanitizer", "the fake finds races by itself"))
     change.replace(torch.UntypedStorage, "_share_cuda_", refusal("a storage's IPC handle"))
     if symmetric := getattr(getattr(torch._C, "_distributed_c10d", None), "_SymmetricMemory", None):
         change.replace(symmetric, "empty_strided_p2p", staticmethod(refusal("symmetric memory")))
-    tuning = [f"tunable.{name}" for name in module.tunable.__all__ if name != "is_enabled"]
-    for path in tuning:
-        _refuse(change, path, _DRIVER)
+    for name in set(module.tunable.__all__) - {"is_enabled"}:
+        _refuse(change, f"tunable.{name}", _DRIVER)
     for reason, paths in _REASONS.items():
         for path in paths.split():
             _refuse(change, path, reason)

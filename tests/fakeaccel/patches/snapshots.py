@@ -73,18 +73,18 @@ def unowned(changes, ignored, scopes):
     return sorted(min(names) for names in changes if names.isdisjoint(owned))
 
 
-def main(ignored, misbehave=lambda: None):
+def main(ignored, misbehave=lambda: None, cuda=False):
     for patch in all_patches():
         with contextlib.suppress(ImportError):
             importlib.import_module(patch.target)
     start = snapshot()
-    fakeaccel.install(gaudi=True)
+    fakeaccel.install(cuda=cuda, gaudi=not cuda)
     misbehave()
     installed, during = snapshot(), []
 
     def body(rank):
-        torch.distributed.init_process_group("hccl")
-        torch.distributed.all_reduce(torch.ones(1, device="hpu"))
+        torch.distributed.init_process_group()
+        torch.distributed.all_reduce(torch.ones(1, device=rank))
         if rank:
             during.append(snapshot())
         torch.distributed.destroy_process_group()

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[3]
@@ -15,18 +17,19 @@ BOOKKEEPING = [
 ]
 
 
-def changes(*misbehaviour):
+def changes(*misbehaviour, cuda=False):
     program = f"""
         import os, sys, threading, torch
         sys.path.insert(0, {str(ROOT)!r})
         from tests.fakeaccel.patches.snapshots import main
-        main({BOOKKEEPING!r}, lambda: [{", ".join(misbehaviour)}])
+        main({BOOKKEEPING!r}, lambda: [{", ".join(misbehaviour)}], {cuda})
     """
     return json.loads(run_python(program).stdout)
 
 
-def test_the_registry_owns_every_change_and_a_job_leaves_none():
-    assert changes() == {"install": [], "in a job": [], "after it": []}
+@pytest.mark.parametrize("cuda", [False, True])
+def test_the_registry_owns_every_change_and_a_job_leaves_none(cuda):
+    assert changes(cuda=cuda) == {"install": [], "in a job": [], "after it": []}
 
 
 def test_a_change_that_no_patch_owns_is_found():
