@@ -1,6 +1,6 @@
 """The C++ objects through which torch reaches a GPU outside the dispatcher.
 
-They are its device guard, its hooks, DDP's timer and attention's choice of a kernel.
+They are its device guard, its hooks, DDP's timer and the stubs of its kernels.
 
 `Slots()` finds each and checks its layout, and writes nothing. Once they are filled, C++ has a current CUDA
 device for each thread, and never calls Python or NVIDIA's driver for it.
@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from fakeaccel._bridge import elf
 from fakeaccel._errors import UnsupportedError
 
 _Word = ctypes.c_size_t
@@ -24,6 +25,7 @@ _WORD = ctypes.sizeof(_Word)
 _CPU, _CUDA, _NO_DEVICE_TYPE = 0, 1, 127
 _HEADER = 2  # the words before a vtable's functions: an offset, and the type's information
 _MAX_FUNCTIONS = 96  # more than a guard or the hooks have
+_SAMPLE_STUB = "_ZN2at6native22_fused_sdp_choice_stubE"
 
 # The virtual functions of at::AcceleratorHooksInterface, after its two destructors.
 _IS_BUILT, _IS_AVAILABLE, _HAS_PRIMARY_CONTEXT, _INIT = 2, 3, 4, 5
@@ -54,10 +56,13 @@ def _immortal(words: Sequence[int]) -> int:
     return ctypes.addressof(table)
 
 
+def _path_of(library: str) -> str:
+    return os.path.join(os.path.dirname(torch.__file__), "lib", f"lib{library}.so")
+
+
 def _symbol(library: str, name: str) -> int:
-    path = os.path.join(os.path.dirname(torch.__file__), "lib", f"lib{library}.so")
     try:
-        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(path, os.RTLD_NOLOAD), name))
+        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(_path_of(library), os.RTLD_NOLOAD), name))
     except (OSError, ValueError):
         raise _unknown(f"lib{library}.so") from None
 
@@ -120,19 +125,24 @@ def _find_timer_keys() -> list[ctypes.c_int8]:
     return keys
 
 
-def _library_at(address: int) -> bytes:
-    found = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the path
-    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found)
-    return os.path.basename(found[0] or b"")
+def _find_stub_kernels() -> list[Any]:
+    """The pointers by which a composite calls a CUDA kernel without the dispatcher.
 
-
-def _find_attention_choosers() -> Any:
-    """The start of a DispatchStub: the CPU's function once it has been used, and then CUDA's."""
-    choosers = _words(_symbol("torch_cpu", "_ZN2at6native22_fused_sdp_choice_stubE"), 2)
-    for chooser, library in zip(choosers, (b"libtorch_cpu.so", b"libtorch_cuda.so"), strict=True):
-        if chooser and _library_at(chooser) != library:
-            raise _unknown("choice of attention's kernel")
-    return choosers
+    Each is the second word of a DispatchStub. The first is the CPU's kernel, once that has been used.
+    """
+    if not (in_cuda := elf.mappings("libtorch_cuda.so")):
+        return []
+    in_cpu, variables = (
+        elf.mappings("libtorch_cpu.so"),
+        elf.variables(_path_of("torch_cpu"), b"_ZN2at6native"),
+    )
+    sample = _symbol("torch_cpu", _SAMPLE_STUB)
+    sample_offset, stub_size = variables[_SAMPLE_STUB.encode()]
+    candidates = [sample - sample_offset + offset for offset, size in variables.values() if size == stub_size]
+    stubs = [each for each in candidates if any(_word(each + _WORD) in part for part in in_cuda)]
+    if sample not in stubs or not all(any(_word(each) in part for part in (*in_cpu, [0])) for each in stubs):
+        raise _unknown("table of CUDA kernels")
+    return [_Word.from_address(each + _WORD) for each in stubs]
 
 
 class Slots:
@@ -148,11 +158,13 @@ class Slots:
         self._hooks = _find_hooks()
         self._bare_vtable = _find_bare_vtable()
         self._timer_keys = _find_timer_keys()
-        self._attention_choosers = _find_attention_choosers()
+        self._stub_kernels = _find_stub_kernels()
 
     def vacate(self) -> None:
         """Put the driver out of C++'s reach, as it is in a build without CUDA."""
-        self._guards[_CUDA] = self._attention_choosers[_CUDA] = 0
+        self._guards[_CUDA] = 0
+        for kernel in self._stub_kernels:
+            kernel.value = 0
         self._set_hooks({})
         for key in self._timer_keys:
             if key.value == _CUDA:  # it records real events

@@ -49,9 +49,7 @@ def cuda_device_type(module: Any, change: Changes) -> None:
     slots.vacate()
     early_engine.apply()  # it asks every guard for its devices
     slots.fill()
-    change.note(
-        "CUDA's guard, hooks and kernels, and its entries among DDP's timers and attention's choosers"
-    )
+    change.note("CUDA's guard, hooks and kernels, and its entries in DDP's timers and the dispatch stubs")
     change.replace(module, "_initialized", True)
     torch._C._accelerator_getDeviceIndex()  # C++ starts CUDA at its first use, which must not be the user's
     local.keep_index_in_guard()

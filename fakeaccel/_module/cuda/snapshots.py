@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fakeaccel._bridge.sites import Site, locate
+from fakeaccel._errors import UnsupportedError
 from fakeaccel._machine.activity import Activity, Request
 from fakeaccel._machine.allocator import SMALL, Allocator
 from fakeaccel._machine.memory import Allocation, Region
@@ -91,9 +92,13 @@ def record_history(
     compile_context: bool,
     global_record_annotations: bool,
     skip_actions: Sequence[str] = (),
+    record_pinned_host_memory: bool = False,
+    record_cuda: bool = True,
 ) -> None:
+    if record_pinned_host_memory:
+        raise UnsupportedError("the fake device keeps no history of pinned memory")
     history = local.context.parts[_History]
-    history.enabled, history.tracing = enabled is not None, enabled == "all"
+    history.enabled, history.tracing = enabled is not None, enabled == "all" and record_cuda
     history.max_entries, history.skipped = max_entries, skip_actions
     history.addresses.clear()
     if clear_history or not history.enabled:

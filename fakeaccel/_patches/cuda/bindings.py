@@ -65,6 +65,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "record_memory_history": snapshots.record_history,
     "record_memory_history_legacy": snapshots.record_history_legacy,
     "isHistoryEnabled": snapshots.is_history_enabled,
+    "memoryMetadataSupported": lambda: True,
     "getMemoryMetadata": snapshots.get_metadata,
     "setMemoryMetadata": snapshots.set_metadata,
     "tunableop_is_enabled": lambda: False,

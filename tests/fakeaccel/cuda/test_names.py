@@ -19,6 +19,7 @@ ARGUMENTS = {
     "caching_allocator_delete": lambda: (cuda.caching_allocator_alloc(8),),
     "can_device_access_peer": lambda: (0, 1),
     "device_of": lambda: (torch.ones(1, device="cuda"),),
+    "execute_on_streams": lambda: ([cuda.Stream()], abs, [1]),
     "set_per_process_memory_fraction": lambda: (1.0,),
     "set_rng_state": lambda: (cuda.get_rng_state(),),
     "set_rng_state_all": lambda: (cuda.get_rng_state_all(),),

@@ -97,7 +97,7 @@ def test_a_checkpoint_that_a_gpu_wrote_loads_on_its_device(zipped, monkeypatch):
         patched.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
         torch.save(torch.arange(3.0), file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
     for target, expected in ((None, "cuda:3"), ("cpu", "cpu"), ({"cuda:3": "cuda:1"}, "cuda:1")):
-        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=target)
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=target, weights_only=zipped)
         assert (str(loaded.device), loaded.tolist()) == (expected, [0, 1, 2])
 
 

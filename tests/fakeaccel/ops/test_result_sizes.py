@@ -45,7 +45,7 @@ def test_the_host_never_holds_it(device, name):
 
 def test_what_just_fits_is_computed(device):
     column = torch.ones(2**11, 1, device=device)
-    with fakeaccel.configure(memory=torch.hpu.memory_allocated() + 2**24 + 64):
+    with fakeaccel.configure(memory=torch.hpu.device_memory_used() + 2**24 + 64):
         for square in (torch.sub, torch.mm):
             assert square(column, column.T).shape == (2**11, 2**11)
         out = column.new_empty(2**11, 2**11)
