@@ -41,14 +41,27 @@ _WIDENS = "widens to float64, which the profile lacks."
 
 BATCH_INPUTS = KnownFinding(
     "transformers",
-    "5.8",
+    "5.9",
     None,
     "race",
     "transformers.generation.continuous_batching.input_outputs",
     "`generate_batch` reads its inputs on a stream that has not waited for them.",
     "`prepare_batch_tensors` fills them on the current stream, and the model runs on `compute_stream` with "
-    "no wait between. Seen in 5.8.0 and 5.27.1.",
+    "no wait between. Seen in 5.14.0 and 5.27.1, and not in 5.8.0.",
 )
+DDP_SIDE_STREAM = [
+    KnownFinding(
+        package.partition(".")[0],
+        "2.1",
+        None,
+        "race",
+        f"{package}.strategies.ddp",
+        "Lightning builds DDP on a side stream that nothing waits for.",
+        "DDP copies the broadcast parameters on that stream. The barrier that follows waits only for the "
+        "current one, in `WorkNCCL::wait`. The stream is in 2.1.0, and the race was seen in 2.6.6.",
+    )
+    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+]
 PRINTING = KnownFinding(
     "torch",
     "2.12",
@@ -98,6 +111,7 @@ ZERO_STATE = KnownFinding(
 
 KNOWN = (
     BATCH_INPUTS,
+    *DDP_SIDE_STREAM,
     PRINTING,
     SCALER_FLOAT64,
     SCALER_DOWNLOADS,
@@ -110,7 +124,6 @@ KNOWN = (
 def note_for(kind: str, modules: Collection[str]) -> str | None:
     """The note that stands for a finding whose lines are in these modules, if there is one."""
     for each in KNOWN:
-        is_there = any(is_within(module, each.module) for module in modules)
-        if each.kind == kind and is_there and each.applies():
+        if each.kind == kind and any(is_within(name, each.module) for name in modules) and each.applies():
             return each.note
     return None
