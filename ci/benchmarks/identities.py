@@ -16,7 +16,7 @@ from speed import TURN_SECONDS, spread
 from startup import milliseconds
 
 ROOT = Path(__file__).parents[2]
-STEPS = 200
+STEPS = 50
 
 
 def rows(device):

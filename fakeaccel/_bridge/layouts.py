@@ -122,7 +122,7 @@ def type_setter(samples: Sequence[torch.Tensor], blank: torch.Tensor) -> Relabel
 
     def set_device(tensor: torch.Tensor, storage: torch.UntypedStorage, index: int) -> None:
         impl, storage_impl = tensor._cdata, storage._cdata
-        _words_from_8[impl // 8 + in_words] ^= difference
+        _words_from_8[(impl >> 3) + in_words] ^= difference
         _bytes_from_1[impl + type_in_tensor] = _bytes_from_1[storage_impl + type_in_storage] = device_type
         if index:
             _bytes_from_1[impl + in_tensor] = _bytes_from_1[storage_impl + in_storage] = index

@@ -21,15 +21,15 @@ from fakeaccel._profiles.profile import MATMULS, Profile
 def enforce(profile: Profile) -> None:
     """Attach the observers that `profile` needs, and no others."""
     for channel in (channels.alloc, channels.kernel, channels.copy, channels.collective):
-        channel.detach(_check_request, _check_dtypes, _note_derivation, _check_op, _narrow)
+        channel.detach(_check_request, _check_dtypes, _note_derivation, _narrow)
     machine.parts[_Tolerated].dtypes = frozenset()
     if profile.missing_dtypes:
         channels.alloc.attach(before=_check_request)
         channels.kernel.attach(before=_check_dtypes)  # a view changes dtype without an allocation
         for channel in (channels.kernel, channels.copy):
             channel.attach(before=_note_derivation)
-    if profile.missing_ops or profile.missing_op_dtypes:
-        channels.kernel.attach(before=_check_op)
+    limited = (*profile.missing_ops, *profile.missing_op_dtypes)
+    channels.kernel.by_name = {name + suffix: _check_op for name in limited for suffix in ("", "_")}
     if profile.held_as:
         for channel in channels.work:
             channel.after = (_narrow, *channel.after)  # first, so that no observer sees the wide values
@@ -74,8 +74,6 @@ def _refuse_dtype(activity: Activity[object], dtype: torch.dtype) -> None:
 
 def _check_op(activity: Activity[object], reads: Sequence[Region], writes: Sequence[Region]) -> None:
     profile = machine.profile
-    if not (profile.missing_ops or activity.name in profile.missing_op_dtypes or activity.name[-1] == "_"):
-        return  # every kernel comes here under a GPU's profile
     for name in (activity.name, activity.name.removesuffix("_")):
         if name in profile.missing_ops:
             return _lacks(activity, f"`{activity.name}`", "Use other ops, or run this one on the host.")

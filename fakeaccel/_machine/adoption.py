@@ -21,7 +21,6 @@ from fakeaccel._machine.tensors import (
     copy_bits,
     create_blank,
     geometry_of,
-    relabeller,
     storage_at,
     view_of,
 )
@@ -75,8 +74,8 @@ def _wrap(
     if not offset and (tensor := create_blank(shape, dtype)).stride() == strides:
         storage = tensor.untyped_storage()
         storage._swap_data_ptr_(storage_at(address, identity.blank_device, nbytes))  # type: ignore[attr-defined]
-        if allocator.relabels:
-            relabeller()(tensor, storage, allocator.index)
+        if relabel := allocator.relabel:
+            relabel(tensor, storage, allocator.index)
     else:
         tensor = view_of(storage := storage_at(address, allocator.device, nbytes), geometry)
     admit(storage, array, host, geometry, nbytes, birth)

@@ -15,6 +15,7 @@ from fakeaccel._findings.reporting import fatal
 from fakeaccel._identity import identity
 from fakeaccel._machine.addresses import AddressBook
 from fakeaccel._machine.parts import Process
+from fakeaccel._machine.tensors import relabeller
 
 SMALL = 2**20  # the largest block of CUDA's small pool: kSmallSize in c10/core/AllocatorConfig.h
 
@@ -82,7 +83,7 @@ class Allocator:
         self.process = process
         self.device = device
         self.index: int = device.index
-        self.relabels = device != identity.blank_device  # whether a new tensor has to be moved to it
+        self.relabel = None if device == identity.blank_device else relabeller()  # for each new tensor
         self.number = number  # the device's on its node, of which the process may see only some
         self.pool = memory.pools[process.node, number]
         self.fraction = 1.0

@@ -30,12 +30,13 @@ class Channel(Generic[_Detail]):
     tensors that it made.
     """
 
-    __slots__ = ("after", "before", "kind")
+    __slots__ = ("after", "before", "by_name", "kind")
 
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.before: tuple[Observer[_Detail], ...] = ()
         self.after: tuple[Observer[_Detail], ...] = ()
+        self.by_name: dict[str, Observer[_Detail]] = {}  # like `before`, but other activities do not pay
 
     def attach(
         self, *, before: Observer[_Detail] | None = None, after: Observer[_Detail] | None = None
@@ -85,6 +86,8 @@ class Channel(Generic[_Detail]):
         activity = self.activity(name, stream, detail)
         for observe in self.before:
             observe(activity, reads, writes)
+        if name in self.by_name:
+            self.by_name[name](activity, reads, writes)
         return activity
 
     def end(

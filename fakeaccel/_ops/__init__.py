@@ -40,6 +40,7 @@ def register() -> None:
     for name in filter(_WHOLE.fullmatch, library.ops_with_kernel("CompositeExplicitAutograd")):
         device_kernel(name)
     device_kernel("select_backward")  # for speed too, but torch files it under another key
+    device_kernel("_validate_sparse_coo_tensor_args")  # its recipe goes straight to a CPU kernel
     device_kernel("scalar_tensor")  # so that syncs.py can tell an assigned number from a tensor
     for key in (identity.key(), identity.key("Quantized")):
         library.register_fallback(refuse, key)

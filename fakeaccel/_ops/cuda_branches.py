@@ -46,5 +46,11 @@ def register() -> None:
     for name in ("_softmax", "_log_softmax"):
         _on_host(library.find_op(name), _softmax)
         _on_host(library.find_op(f"{name}_backward_data"), _softmax_backward)
+    for name in (
+        "ldexp.Tensor",
+        "ldexp_",
+        "ldexp.out",
+    ):  # for an integer exponent, they go to a kernel's stub
+        device_kernel(name)
     for name in filter(library.exists, _ASK_FOR_CUDNN):
         library.register(name, lambda *args: False)

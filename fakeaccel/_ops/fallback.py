@@ -133,6 +133,8 @@ class Kernel:
         if plan.selector:
             indexed = writes if plan.name[-1] == "_" else reads
             activity.selection = selections.select(plan.selector, hosts, indexed)
+        if plan.name in _kernels.by_name:
+            _kernels.by_name[plan.name](activity, reads, writes)
         for observe in _kernels.before:
             observe(activity, reads, writes)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -91,6 +92,16 @@ def _lazy_call(function: Callable[[], object], **options: bool) -> None:
     function()
 
 
+def _taking_minus_one(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    """To CUDA, that index means the current device."""
+
+    @functools.wraps(getattr(torch.cuda, function.__name__))
+    def call(device: Any = None) -> Any:
+        return function(None if type(device) is int and device == -1 else device)
+
+    return hide_from_dynamo(call)
+
+
 def _everywhere(change: Changes, name: str, value: object) -> None:
     """Set a name of `torch.cuda` there, and in each of its modules that has imported it."""
     original = getattr(torch.cuda, name, None)
@@ -114,6 +125,10 @@ def cuda_module(module: Any, change: Changes) -> None:
     # torch's would ask for the current device, which counts as a start.
     for seeder in (random.manual_seed, random.manual_seed_all, random.seed, random.seed_all):
         _everywhere(change, seeder.__name__, hide_from_dynamo(seeder))
+    # torch's take several times as long, as they go around by a stream's fields.
+    change.replace(module, "set_stream", hide_from_dynamo(streams.set_stream))
+    for of_a_device in (streams.current_stream, streams.default_stream, devices.synchronize):
+        change.replace(module, of_a_device.__name__, _taking_minus_one(of_a_device))
     for name, value in {
         "_lazy_init": hide_from_dynamo(devices.init),
         "_lazy_call": _lazy_call,

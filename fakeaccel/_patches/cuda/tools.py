@@ -85,4 +85,5 @@ def cuda_dynamo_interface(module: Any, change: Changes) -> None:
     change.replace(CudaInterface, "Event", streams.Event)
     for name in ("exchange_device", "maybe_exchange_device"):
         change.replace(CudaInterface, name, staticmethod(getattr(torch.cuda, f"_{name}")))
-    change.replace(CudaInterface, "device_count", staticmethod(torch.cuda.device_count))
+    for name in ("device_count", "current_stream", "set_stream", "synchronize"):
+        change.replace(CudaInterface, name, staticmethod(getattr(torch.cuda, name)))

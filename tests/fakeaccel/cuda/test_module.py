@@ -84,6 +84,16 @@ def test_softmax_widens_halves_as_on_the_cpu(function):
     torch.testing.assert_close(run("cuda"), run("cpu"))
 
 
+@pytest.mark.parametrize("exponents", [[1, 3], [0.5, 2.0]])
+def test_ldexp_has_the_values_and_gradients_of_the_cpu(exponents):
+    def run(device):
+        x = torch.tensor([1.0, 3.0], device=device, requires_grad=True)
+        y = x.ldexp(powers := torch.tensor(exponents, device=device))
+        return y.cpu(), torch.autograd.grad(y.sum(), x)[0].cpu(), x.detach().ldexp_(powers).cpu()
+
+    torch.testing.assert_close(run("cuda"), run("cpu"))
+
+
 @pytest.mark.filterwarnings("ignore:The torch.cuda")
 def test_the_legacy_types_make_convert_and_recognise():
     with torch.cuda.device(2):
