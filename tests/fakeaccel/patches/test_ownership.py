@@ -24,7 +24,7 @@ def changes(*misbehaviour, cuda=False):
         from tests.fakeaccel.patches.snapshots import main
         main({BOOKKEEPING!r}, lambda: [{", ".join(misbehaviour)}], {cuda})
     """
-    return json.loads(run_python(program).stdout)
+    return json.loads(run_python(program).stdout.splitlines()[-1])  # a library may print as it is imported
 
 
 @pytest.mark.parametrize("cuda", [False, True])
