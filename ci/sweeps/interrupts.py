@@ -46,9 +46,9 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     fakeaccel.install(cuda=options.cuda)
     torch.set_num_threads(1)
-    torch.optim.Adam([torch.ones(1)]).step()  # its imports are slow, and would be repeated in each fork
+    torch.optim.Adam([torch.ones(1)]).zero_grad()  # its imports are slow, and a step would start CUDA
     moments, sent, outcomes = random.Random(0), 0, collections.Counter()
-    while sent < options.count:
+    while sent < options.count and not outcomes["another error"]:
         listen, ready = os.pipe()
         if not (child := os.fork()):
             try:
@@ -67,7 +67,7 @@ def main():
         f"{sent} interrupts:",
         ", ".join(f"{outcomes[each]} {each}" for each in ("aborted", "lost", "another error")),
     )
-    return int(set(outcomes) != {"clean"})
+    return int(set(+outcomes) != {"clean"})
 
 
 if __name__ == "__main__":
