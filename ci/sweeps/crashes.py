@@ -21,7 +21,7 @@ import fakeaccel
 from fakeaccel._identity import identity
 
 SIGNS = re.compile(
-    "INTERNAL ASSERT|CUDA (driver|error)|no NVIDIA driver|ATen_cuda|missing kernel for cuda|not compiled with CUDA"
+    "INTERNAL ASSERT|CUDA (driver|error)|no NVIDIA driver|ATen_cuda|kernel for cuda|not compiled with CUDA"
 )
 
 
