@@ -18,7 +18,7 @@ from typing import Any
 from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._bridge.guard import device_guard
 from fakeaccel._bridge.guesses import is_in_kernel, is_in_users_code
-from fakeaccel._machine.state import machine
+from fakeaccel._machine.state import local, machine
 from fakeaccel._ranks.isolation.sleep import plain_sleep
 from fakeaccel._ranks.waiting import is_waiting
 from fakeaccel._registry import Changes, patch
@@ -30,6 +30,11 @@ _NUDGES_FOR_USER = 10  # nudges for which to wait for the user's own code, rathe
 _set_handler, _get_handler = signal.signal, signal.getsignal
 
 
+def _progress() -> int:
+    """It grows while the device is in use. CUDA's guard is C++, and counts no calls."""
+    return device_guard().calls + sum(stream.tick for stream in list(local.streams.values()))
+
+
 class _Held:
     """An exception on its way to the main thread."""
 
@@ -38,7 +43,7 @@ class _Held:
     def __init__(self, error: BaseException) -> None:
         self.error = error
         self.nudges = 0
-        self.guard_calls = device_guard().calls
+        self.progress = _progress()
 
     def start(self) -> None:
         _Held.current = self
@@ -71,9 +76,9 @@ def _on_event(frame: FrameType, event: str, arg: object) -> None:
 def _on_nudge(signum: int, frame: FrameType | None) -> None:
     if (held := _Held.current) is None:
         return
-    idle, held.guard_calls = held.guard_calls == device_guard().calls, device_guard().calls
+    idle, held.progress = held.progress == _progress(), _progress()
     held.nudges += 1
-    # With no call to the guard since the last nudge, this is a blocking call or a bare loop.
+    # With no use of the device since the last nudge, this is a blocking call or a bare loop.
     if idle and frame and (not is_in_kernel(frame) or (held.nudges > _NUDGES_FOR_USER and is_waiting())):
         raise held.release()
 

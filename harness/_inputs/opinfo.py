@@ -72,6 +72,8 @@ def samples_of(name: str, dtype: torch.dtype, requires_grad: bool, limit: int = 
     cases = []
     # Not `op.sample_inputs`, which reseeds every device and walks the stack.
     for sample in itertools.islice(op.sample_inputs_func(op, "cpu", dtype, requires_grad), limit):
+        if name == "to" and str(getattr(sample.args[0], "device", sample.args[0])).startswith("cuda"):
+            continue  # torch adds these wherever CUDA is available, and then CPU's side would use it
         case = Case.of(
             (sample.input, *sample.args), sample.kwargs, differentiable_part=sample.output_process_fn_grad
         )

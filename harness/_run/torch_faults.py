@@ -26,6 +26,12 @@ _FAULTS = (
         "PowerSGD calls torch.cuda.synchronize whenever CUDA is available, on any device (pytorch#114730)",
     ),
     _Fault(
+        "ops/*int[0-9]*",
+        r"""\"((addmm|addmv_impl|baddbmm|bmm)_cuda|v?dot)" not implemented for '(Byte|Char|Short|Int|Long)'"""
+        r"|cuda:\d has no `(\w*mm|addmv|v?dot)_?` for u?int\d+",
+        "CUDA has no matrix or vector products of integers (pytorch#44428)",
+    ),
+    _Fault(
         "ddp_hooks/*/bf16_*",
         r"BF16 all reduce communication hook required",
         "DDP refuses the bf16 hooks by name unless it was built with NCCL or XCCL",
