@@ -53,6 +53,8 @@ class Mover(TorchFunctionMode):
             args = (args[0].cpu(), *args[1:])
         result = func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
+            if name == "type" and isinstance(result, str):
+                return result.replace(f".{identity.name}.", ".")
             if func is torch.device:
                 is_plain_cpu = result == torch.device("cpu") and self.test_files.asked(frame)
                 return torch.device(identity.name, local.index) if is_plain_cpu else result
@@ -87,7 +89,7 @@ class Mover(TorchFunctionMode):
     def made(self, result: Any, frame: FrameType, *, stays: bool = False) -> Any:
         """What the caller at `frame` gets for a result that no CPU tensor has led to."""
         if not stays and _is_on_cpu(result) and self.test_files.asked(frame):
-            return tensors.on_device(result)
+            result = tensors.on_device(result)
         if any(map(_is_on_cpu, callers.leaves(result))) and (
             self.test_files.is_nearest(frame) or self.excused.covers_factory(frame, names_cpu=stays)
         ):

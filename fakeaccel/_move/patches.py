@@ -13,6 +13,7 @@ import torch
 from fakeaccel._bridge import builtins
 from fakeaccel._bridge.dynamo import hide_from_dynamo
 from fakeaccel._findings.policy import Handler, policy
+from fakeaccel._identity import identity
 from fakeaccel._machine.state import machine
 from fakeaccel._move.callers import TestFiles, is_ours
 from fakeaccel._move.mode import Mover
@@ -29,16 +30,26 @@ def moving(test_files: TestFiles) -> Iterator[None]:
     mover = Mover(test_files)
     own_mix = Handler(lambda: test_files.is_nearest(sys._getframe()), allowed=("placement",))
     with contextlib.ExitStack() as stack:
-        for each in (moved_constructors, moved_modules, moved_generators, moved_comparisons, moved_loaders):
+        for each in _PATCHES:
             stack.callback(each.apply(mover).undo)
         stack.enter_context(policy.handling(own_mix))
+        stack.enter_context(policy.handling(Handler(_cpu_refuses_too, allowed=("unsupported",))))
         stack.enter_context(mover)
         yield
 
 
+def _cpu_refuses_too() -> bool:
+    """Whether the CPU's kernel has just refused a dtype. That still raises, as the suite may expect."""
+    return "not implemented for" in str(sys.exc_info()[1])
+
+
 def _seen_by(mover: Mover, constructor: Callable[..., Any], depth: int = 1) -> Callable[..., Any]:
     def construct(*args: Any, **kwargs: Any) -> Any:
-        result, frame = constructor(*args, **kwargs), sys._getframe(depth)
+        frame = sys._getframe(depth)
+        is_alias = len(args) == 1 and isinstance(args[0], torch.Tensor) and mover.test_files.asked(frame)
+        if is_alias and args[0].dtype == getattr(constructor, "dtype", None):
+            return torch.Tensor(args[0])  # which, unlike `torch.FloatTensor`, takes any device
+        result = constructor(*args, **kwargs)
         if is_ours(frame) or any(isinstance(each, torch.Tensor | torch.UntypedStorage) for each in args):
             return result
         with torch._C.DisableTorchFunction():
@@ -135,3 +146,30 @@ def moved_loaders(module: Any, change: Changes, mover: Mover) -> None:
 
     change.replace(module.DataLoader, "_get_iterator", _get_iterator)
     change.replace(module.DataLoader, "__iter__", __iter__)
+
+
+@patch("torch.amp", "Autocast for the CPU would leave test code's tensors as they are.", when=_WHEN)
+def moved_autocast(module: Any, change: Changes, mover: Mover) -> None:
+    original = module.autocast.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if (
+            device_type == "cpu"
+            and not torch.compiler.is_compiling()
+            and mover.test_files.asked(sys._getframe(1))
+        ):
+            device_type, dtype = identity.name, dtype or torch.get_autocast_dtype("cpu")
+        original(self, device_type, dtype, *args, **kwargs)
+
+    change.replace(module.autocast, "__init__", __init__)
+
+
+_PATCHES = (
+    moved_constructors,
+    moved_modules,
+    moved_generators,
+    moved_comparisons,
+    moved_loaders,
+    moved_autocast,
+)

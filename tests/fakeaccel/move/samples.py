@@ -32,6 +32,10 @@ def noisy(x, generator=None):
     return x + torch.randn(x.shape, generator=generator, device=x.device)
 
 
+def noisy_like(x):
+    return torch.rand_like(x)
+
+
 def packed(x, lengths):
     return nn.utils.rnn.pack_padded_sequence(x, lengths).data
 
@@ -218,6 +222,19 @@ def test_seeded_numbers_are_the_cpus():
     drawn += package.noisy(torch.zeros(2), torch.Generator().manual_seed(1)), nn.Dropout()(torch.ones(8))
     with open(f"numbers-{WHERE}", "w") as file:
         print([each.tolist() for each in drawn], file=file)
+
+
+def test_an_error_that_the_cpu_raises_too():
+    with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+        package.noisy_like(torch.ones(2, dtype=torch.int64))
+
+
+def test_legacy_spellings():
+    class Own(torch.Tensor):
+        pass
+
+    assert torch.FloatTensor(SHARED).type() == "torch.FloatTensor"
+    assert package.add(Own([1, 2, 3]), SHARED).tolist() == [2, 3, 4]
 
 
 def test_lengths_made_by_the_test():

@@ -32,7 +32,7 @@ def test_a_correct_package_passes_as_on_the_cpu(project, monkeypatch, device, op
     on_cpu = project.runpytest_subprocess("tests/test_correct.py")
     assert on_cpu.ret == 0
     monkeypatch.setenv("WHERE", device)
-    moved = project.runpytest_subprocess(*MOVE, *options, "tests/test_correct.py")
+    moved = project.runpytest_subprocess(*MOVE, "--fakeaccel-keep-going", *options, "tests/test_correct.py")
     assert (moved.ret, moved.parseoutcomes()["passed"]) == (0, on_cpu.parseoutcomes()["passed"])
     assert (project.path / "numbers-cpu").read_text() == (project.path / f"numbers-{device}").read_text()
 

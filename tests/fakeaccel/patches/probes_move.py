@@ -38,3 +38,8 @@ def moved_comparisons():
 def moved_loaders():
     with _moving():
         assert next(iter(torch.utils.data.DataLoader([torch.ones(1)], num_workers=1))).tolist() == [[1]]
+
+
+def moved_autocast():
+    with _moving(), torch.autocast("cpu"):
+        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.bfloat16
