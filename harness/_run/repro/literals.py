@@ -110,7 +110,7 @@ def path_of(func: Any) -> str | None:
         return f"torch.ops.{func}"
     own = getattr(func, "__name__", "")
     for module in (*_MODULES, getattr(func, "__module__", None) or ""):
-        if module.partition(".")[0] == "torch":
+        if module.partition(".")[0] == "torch" and not module.startswith("torch.testing"):
             owner = functools.reduce(lambda at, part: getattr(at, part, None), module.split(".")[1:], torch)  # type: ignore[arg-type, return-value]
             for short in (own, own.removeprefix(f"{module.rpartition('.')[2]}_")):  # as in linalg_svd
                 if getattr(owner, short, None) is func:

@@ -86,6 +86,11 @@ def run_body(script, context):
             AssertionError,
         ),
         ("ops/forward/byte/int8", {"byte": lambda x, **k: x.char()}, AssertionError),
+        (
+            "ops/forward/max_pool2d_with_indices_backward/bfloat16",
+            {"max_pool2d_with_indices_backward": lambda *args, **kwargs: 1 / 0},
+            ZeroDivisionError,
+        ),
         ("modules/forward/nn.Linear/float32", {"linear": lambda x, w, b: x @ w.T}, AssertionError),
         ("views/assignment", {"index_put_": lambda x, *a, **k: x}, AssertionError),
         ("copies/round_trip/int8", {"clone": lambda x: 1 / 0}, ZeroDivisionError),
