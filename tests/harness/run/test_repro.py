@@ -88,7 +88,7 @@ def run_body(script, context):
         ("ops/forward/byte/int8", {"byte": lambda x, **k: x.char()}, AssertionError),
         (
             "ops/forward/max_pool2d_with_indices_backward/bfloat16",
-            {"max_pool2d_with_indices_backward": lambda *args, **kwargs: 1 / 0},
+            {"ones_like": lambda *args, **kwargs: 1 / 0},
             ZeroDivisionError,
         ),
         ("modules/forward/nn.Linear/float32", {"linear": lambda x, w, b: x @ w.T}, AssertionError),
