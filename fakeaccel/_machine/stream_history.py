@@ -61,10 +61,14 @@ class GraphMakers:
     def __init__(self) -> None:
         self.histories: dict[StreamHistory, None] = {}  # the latest last
         self._last_on: dict[Timeline, StreamHistory] = {}  # the last to have made nodes on each stream
+        self._first: StreamHistory | None = None
+        self.are_several = False  # whether more than one thread has chosen streams, even default ones
 
     def note(self, history: StreamHistory, streams: dict[int, Timeline]) -> None:
         """Note that the calling thread, whose `history` it is, has made `streams` its current ones."""
         with _lock:
+            self._first = self._first or history
+            self.are_several |= history is not self._first
             for stream in history.since_last_change():
                 _put_last(self._last_on, stream, history)
             history.note(streams)

@@ -69,6 +69,8 @@ class _Follower(dict[int, Timeline]):
     def is_foreign_gradient(self, region: Region, stream: Timeline) -> bool:
         if region.allocation is None or (home := region.allocation.stream) is stream:
             return False
+        if local.context.graph_makers.are_several:  # the node may be another thread's, so `stream` is a guess
+            return True
         born_in_pass = region.allocation.birth.tick > self.start.get(home, home.tick)
         return born_in_pass or home is self.caller.get(home.index)
 

@@ -17,6 +17,7 @@ from fakeaccel._libraries import pytest_items
 from fakeaccel._machine.allocator import Allocator, Block, Pool
 from fakeaccel._machine.state import local, machine
 from fakeaccel._machine.streams import Timeline
+from fakeaccel._module.cuda import sync_debug
 from fakeaccel._profiles.profile import Profile
 from fakeaccel._ranks.isolation import profiling
 
@@ -36,6 +37,7 @@ class _Snapshot:
     fractions: dict[int, float]
     autocast: tuple[bool, torch.dtype]
     default_device: torch.device | None
+    sync_debug_mode: int
 
     @classmethod
     def take(cls) -> _Snapshot:
@@ -52,6 +54,7 @@ class _Snapshot:
             fractions={index: each.allocator.fraction for index, each in context.default_streams.items()},
             autocast=(torch.is_autocast_enabled(identity.name), torch.get_autocast_dtype(identity.name)),
             default_device=_default_device(),
+            sync_debug_mode=sync_debug.get_mode(),
         )
 
     def restore(self) -> None:
@@ -75,6 +78,7 @@ class _Snapshot:
             local.context.default_stream(index).allocator.fraction = fraction
         torch.set_autocast_enabled(identity.name, self.autocast[0])
         torch.set_autocast_dtype(identity.name, self.autocast[1])
+        sync_debug.set_mode(self.sync_debug_mode)
         if _default_device() != self.default_device:
             torch.set_default_device(self.default_device)
 

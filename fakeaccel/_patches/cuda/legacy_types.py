@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,4 +51,22 @@ def cuda_tensor_types(module: Any, change: Changes) -> None:
         if is_cuda or moved:
             torch.set_default_device("cuda" if (moved := is_cuda) else None)
 
+    start_thread = threading.Thread.start
+
+    @functools.wraps(start_thread)
+    def start(self: Any) -> None:
+        """The default type is the process's, but the default device only a thread's."""
+        if moved and torch.get_default_device().type == "cuda":
+            self.run = _on_cuda(self.run)
+        start_thread(self)
+
     change.replace(torch, "set_default_tensor_type", set_default_tensor_type)
+    change.replace(threading.Thread, "start", start)
+
+
+def _on_cuda(run: Callable[[], None]) -> Callable[[], None]:
+    def run_on_cuda() -> None:
+        torch.set_default_device("cuda")
+        run()
+
+    return run_on_cuda

@@ -154,6 +154,19 @@ def test_data_parallel_matches_one_device():
         torch.testing.assert_close(model.weight.grad.cpu(), expected)
 
 
+@pytest.mark.parametrize("on_side", [(False, True, True), (True, False, False)])
+def test_data_parallel_may_change_streams_between_steps(on_side):
+    model = torch.nn.DataParallel(torch.nn.Linear(2, 1).to("hpu"), device_ids=[0, 1])
+    for side in on_side:
+        model.zero_grad()
+        with torch.hpu.stream(torch.hpu.Stream() if side else None):
+            for _ in range(2):
+                model(torch.ones(4, 2)).sum().backward()
+            assert model.module.bias.grad.item() == 8
+        for index in (0, 1):
+            torch.hpu.synchronize(index)
+
+
 def test_comm_fills_given_outputs():
     comm, source = torch.nn.parallel.comm, torch.arange(4.0, device="hpu")
     halves = comm.scatter(source, out=[torch.empty(2, device=f"hpu:{index}") for index in (1, 2)])

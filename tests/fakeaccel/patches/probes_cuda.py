@@ -3,6 +3,7 @@
 import importlib
 import logging
 import multiprocessing.reduction
+import concurrent.futures
 import os
 import pickle
 
@@ -54,6 +55,8 @@ def cuda_tensor_types():
     torch.set_default_tensor_type("torch.cuda.DoubleTensor")
     assert torch.ones(1).type() == "torch.cuda.DoubleTensor"
     assert torch.cuda.FloatTensor([1]).is_cuda and isinstance(torch.cuda.FloatTensor, type)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.ones, 1).result().is_cuda
 
 
 @_as_cuda
