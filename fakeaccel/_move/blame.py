@@ -7,6 +7,7 @@ and whatever is computed from either.
 from __future__ import annotations
 
 import inspect
+import sys
 from types import FrameType
 from typing import Any
 
@@ -15,25 +16,44 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fakeaccel._identity import identity
-from fakeaccel._move.callers import TestFiles, leaves
+from fakeaccel._move.callers import TestFiles, first_argument, leaves
 
-# What these make outlives the call, so `.to()` on its owner should have moved it.
-_KEEPERS = {"<module>", "__init__", "__post_init__"}
+_CONSTRUCTORS = {"__init__", "__post_init__"}
 
 
 class Excused:
     def __init__(self, test_files: TestFiles) -> None:
         self._test_files = test_files
-        self._owners = WeakIdKeyDictionary()
+        # Each with the id of the object whose constructor made it, if one did.
+        self._makers = WeakIdKeyDictionary()
         self._generators: set[int] = set()  # by address
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return _owner(tensor) in self._owners
+        """An object has no excuse for its own tensors, in a method that is told of the device."""
+        if (maker := self._makers.get(_owner(tensor), False)) in (None, False):
+            return maker is None
+        frames = self._test_files.package_frames(sys._getframe())
+        return not (any(id(first_argument(each)) == maker for each in frames) and _knows_device(frames))
 
-    def add(self, values: object) -> None:
+    def add(self, values: object, maker: int | None = None) -> None:
         for each in leaves(values):
             if isinstance(each, Tensor) and each.is_cpu:
-                self._owners[_owner(each)] = None
+                self._makers[_owner(each)] = maker
+
+    def add_computed(self, values: object, operands: list[Tensor]) -> None:
+        self.add(values, next(filter(None, (self._makers.get(_owner(each)) for each in operands)), None))
+
+    def add_made(self, values: object, frame: FrameType, *, names_cpu: bool) -> None:
+        """Excuse what the package has made at `frame`, if it could not have known better."""
+        frames = self._test_files.package_frames(frame)
+        if not frames:
+            return
+        if names_cpu:
+            if "cpu" not in frames[0].f_code.co_consts:  # then it passes on what it was given
+                self.add(values)
+        elif not (_knows_device(frames) or any(each.f_code.co_name == "<module>" for each in frames)):
+            makers = (id(first_argument(each)) for each in frames if each.f_code.co_name in _CONSTRUCTORS)
+            self.add(values, next(makers, None))
 
     def note_generator(self, generator: Any, frame: FrameType) -> None:
         if self._test_files.is_nearest(frame):
@@ -44,16 +64,9 @@ class Excused:
     def has_generator(self, value: Any) -> bool:
         return type(value) is torch.Generator and value._cdata in self._generators  # type: ignore[attr-defined]
 
-    def covers_factory(self, frame: FrameType, *, names_cpu: bool) -> bool:
-        """Whether the package could not have known better than to make a CPU tensor at `frame`."""
-        frames = self._test_files.package_frames(frame)
-        if not frames:
-            return False
-        if names_cpu:  # then it passes on what it was given, unless the word is its own
-            return "cpu" not in frames[0].f_code.co_consts
-        if any(each.f_code.co_name in _KEEPERS for each in frames):
-            return False
-        return not any(_tells_device(value) for each in frames for value in leaves(_arguments(each)))
+
+def _knows_device(frames: list[FrameType]) -> bool:
+    return any(_tells_device(value) for each in frames for value in leaves(_arguments(each)))
 
 
 def _owner(tensor: Tensor) -> object:

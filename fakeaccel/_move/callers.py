@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,6 +61,12 @@ class TestFiles(dict[str, bool]):
         nearest = next(user_frames(frame), None)
         return nearest is not None and self[nearest.f_code.co_filename]
 
+    def builds_module(self, frame: FrameType | None) -> bool:
+        """Whether `frame` is inside a module's constructor that test code has called."""
+        frames = self.package_frames(frame)
+        is_constructor = bool(frames) and frames[-1].f_code.co_name == "__init__"
+        return is_constructor and isinstance(first_argument(frames[-1]), torch.nn.Module)
+
     def package_frames(self, frame: FrameType | None) -> list[FrameType]:
         """The frames of the package between `frame` and the test code that called it, innermost first."""
         found: list[FrameType] = []
@@ -85,6 +92,15 @@ def is_ours(frame: FrameType) -> bool:
     """Whether it is one of the device's kernels, which computes with CPU tensors."""
     name = frame.f_code.co_filename
     return name.startswith(_OURS + os.sep) and not name.startswith(_RELAYS)
+
+
+def first_argument(frame: FrameType) -> object:
+    """`self`, for a method or a decorator's wrapper of one."""
+    info = inspect.getargvalues(frame)
+    if info.args:
+        return info.locals.get(info.args[0])
+    rest = info.locals.get(info.varargs or "")
+    return rest[0] if isinstance(rest, tuple) and rest else None
 
 
 def leaves(value: Any) -> Iterator[Any]:

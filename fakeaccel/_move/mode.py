@@ -18,6 +18,7 @@ from fakeaccel._move import callers, tensors
 from fakeaccel._move.blame import Excused
 
 _READ_BACK = {"numpy", "__array__", "apply_", "map_", "map2_"}
+_ON_HOST = {"cpu", "pin_memory", "__dlpack__", "__dlpack_device__"}
 # The position of the argument that each takes only on the CPU.
 _HOST_ARGUMENTS = {"_pack_padded_sequence": 1, "tensor_split": 1}
 
@@ -49,10 +50,19 @@ class Mover(TorchFunctionMode):
             hosts = [tensors.on_host(each) if _is_on_device(each) else each for each in args]
             result = func(*hosts, **kwargs)
             return args[0] if result is hosts[0] else result
-        if name == "pin_memory":
-            args = (args[0].cpu(), *args[1:])
+        if name in _ON_HOST and _is_on_device(args[0]) and self.test_files.asked(frame):
+            args = (tensors.on_host(args[0]), *args[1:])
+        elif (
+            name == "__set__"
+            and _is_on_device(args[0])
+            and _is_on_cpu(args[1])
+            and self.test_files.asked(frame)
+        ):
+            args = (args[0], args[1].to(args[0].device))  # as for `grad`
         result = func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
+            if name == "__set__":  # the last that is seen of a tensor that `torch.load` gives a storage
+                self.excused.add(args[0])
             if name == "type" and isinstance(result, str):
                 return result.replace(f".{identity.name}.", ".")
             if func is torch.device:
@@ -60,11 +70,11 @@ class Mover(TorchFunctionMode):
                 return torch.device(identity.name, local.index) if is_plain_cpu else result
             given = [*callers.leaves(args), *callers.leaves(kwargs)]
             on_cpu = [each for each in given if _is_on_cpu(each)]
-            if on_cpu:
+            if on_cpu and name not in _ON_HOST:
                 if all(each in self.excused for each in on_cpu):
-                    self.excused.add(result)
+                    self.excused.add_computed(result, on_cpu)
                 return result
-            stays = name in ("cpu", "__get__", "__getitem__") or "pin_memory" in kwargs or _names_cpu(given)
+            stays = name in (*_ON_HOST, "__get__") or "pin_memory" in kwargs or _names_cpu(given)
             return self.made(result, frame, stays=stays)
 
     def _for_package(self, func: Any, args: tuple[Any, ...], kwargs: Any, frame: FrameType) -> Any:
@@ -81,7 +91,7 @@ class Mover(TorchFunctionMode):
             result = func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if is_excused:
-                self.excused.add(result)
+                self.excused.add_computed(result, on_cpu)
             elif not on_cpu and _is_on_cpu(result) and (not operands or _names_cpu(given)):
                 self.made(result, frame, stays=_names_cpu(given))
         return result
@@ -90,10 +100,11 @@ class Mover(TorchFunctionMode):
         """What the caller at `frame` gets for a result that no CPU tensor has led to."""
         if not stays and _is_on_cpu(result) and self.test_files.asked(frame):
             result = tensors.on_device(result)
-        if any(map(_is_on_cpu, callers.leaves(result))) and (
-            self.test_files.is_nearest(frame) or self.excused.covers_factory(frame, names_cpu=stays)
-        ):
-            self.excused.add(result)
+        if any(map(_is_on_cpu, callers.leaves(result))):
+            if self.test_files.is_nearest(frame):
+                self.excused.add(result)
+            else:
+                self.excused.add_made(result, frame, names_cpu=stays)
         return result
 
     def _with_host_argument(self, args: tuple[Any, ...], at: int, frame: FrameType) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ a module is begun, a profile function waits for the call that test code is makin
 from __future__ import annotations
 
 import dis
-import inspect
 import sys
 import threading
 from types import FrameType
@@ -16,8 +15,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from fakeaccel._bridge.sites import is_user_file
 from fakeaccel._identity import identity
-from fakeaccel._move.callers import leaves
+from fakeaccel._machine.state import local
+from fakeaccel._move.callers import first_argument, leaves
 from fakeaccel._move.mode import Mover
 
 
@@ -28,7 +29,7 @@ class Constructions(threading.local):
         self._outer_profile: Any = None
 
     def begin(self, module: Module, frame: FrameType) -> None:
-        if (call := self._call_of_test(module, frame)) is None:
+        if (call := self._call_of_test(module, frame)) is None or _is_told_cpu(call):
             return
         if sys.getprofile() != self._observe:
             self._calls.clear()
@@ -38,7 +39,7 @@ class Constructions(threading.local):
 
     def _call_of_test(self, module: Module, frame: FrameType) -> FrameType | None:
         while (caller := frame.f_back) and frame.f_code.co_name != "<module>":
-            goes_on = caller.f_code.co_name == "__init__" and _first_argument(caller) is module
+            goes_on = caller.f_code.co_name == "__init__" and first_argument(caller) is module
             if self._mover.test_files[caller.f_code.co_filename] and not goes_on:
                 return frame
             frame = caller
@@ -51,7 +52,7 @@ class Constructions(threading.local):
         if not self._calls:
             self._restore_profile()
         if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):  # else it has raised
-            self._move({id(each) for each in begun}, [value, _first_argument(frame)])
+            self._move({id(each) for each in begun}, [value, first_argument(frame)])
 
     def _restore_profile(self) -> None:
         outer, self._outer_profile = self._outer_profile, None
@@ -61,22 +62,27 @@ class Constructions(threading.local):
             outer.enable()
 
     def _move(self, begun: set[int], results: list[object]) -> None:
+        device = torch.device(identity.name, local.index)
+        moved: set[int] = set()
         for result in leaves(results):
             held = [result] if isinstance(result, Module) else leaves(getattr(result, "__dict__", ()))
             for module in list(held):
-                if id(module) in begun and self._may_move(module):
-                    begun.remove(id(module))
-                    module.to(torch.device(identity.name, torch.accelerator.current_device_index()))
-
-    def _may_move(self, module: Module) -> bool:
-        """Not if test code has put its parameters somewhere else."""
-        with torch._C.DisableTorchFunction():
-            return not any(each.is_meta or each.is_quantized for each in module.parameters())
+                if id(module) in begun - moved and not _is_placed(module, begun, device):
+                    moved.add(id(module))
+                    module.to(device)
 
 
-def _first_argument(frame: FrameType) -> object:
-    info = inspect.getargvalues(frame)
-    if info.args:
-        return info.locals.get(info.args[0])
-    rest = info.locals.get(info.varargs or "")
-    return rest[0] if isinstance(rest, tuple) and rest else None
+def _is_placed(module: Module, begun: set[int], device: torch.device) -> bool:
+    """Whether test code has put some of it elsewhere, as when it wraps a module that it has moved."""
+    with torch._C.DisableTorchFunction():
+        for part in module.modules():
+            for each in part.parameters(recurse=False):
+                is_new = each.is_cpu and id(part) in begun and not each.is_quantized
+                if each.device != device and not is_new:
+                    return True
+    return False
+
+
+def _is_told_cpu(frame: FrameType) -> bool:
+    """Whether a constructor of torch's was given `device="cpu"`. For the package's, it may be a default."""
+    return not is_user_file[frame.f_code.co_filename] and str(frame.f_locals.get("device")) == "cpu"

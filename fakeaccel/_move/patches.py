@@ -28,11 +28,15 @@ _LEGACY_TYPES = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", 
 def moving(test_files: TestFiles) -> Iterator[None]:
     """Put what the code in `test_files` makes on the device."""
     mover = Mover(test_files)
-    own_mix = Handler(lambda: test_files.is_nearest(sys._getframe()), allowed=("placement",))
+
+    def is_tests_mix() -> bool:
+        """A real program would have built the module from CPU tensors, and moved it afterwards."""
+        return test_files.is_nearest(sys._getframe()) or test_files.builds_module(sys._getframe())
+
     with contextlib.ExitStack() as stack:
         for each in _PATCHES:
             stack.callback(each.apply(mover).undo)
-        stack.enter_context(policy.handling(own_mix))
+        stack.enter_context(policy.handling(Handler(is_tests_mix, allowed=("placement",))))
         stack.enter_context(policy.handling(Handler(_cpu_refuses_too, allowed=("unsupported",))))
         stack.enter_context(mover)
         yield
@@ -165,6 +169,17 @@ def moved_autocast(module: Any, change: Changes, mover: Mover) -> None:
     change.replace(module.autocast, "__init__", __init__)
 
 
+@patch("threading", "A torch function mode is one thread's, and ranks are threads.", when=_WHEN)
+def moved_threads(module: Any, change: Changes, mover: Mover) -> None:
+    original = module.Thread._bootstrap_inner
+
+    def _bootstrap_inner(self: Any) -> None:
+        with mover:
+            original(self)
+
+    change.replace(module.Thread, "_bootstrap_inner", _bootstrap_inner)
+
+
 _PATCHES = (
     moved_constructors,
     moved_modules,
@@ -172,4 +187,5 @@ _PATCHES = (
     moved_comparisons,
     moved_loaders,
     moved_autocast,
+    moved_threads,
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 from fakeaccel._bridge.sites import describe, user_site
 from fakeaccel._errors import UnsupportedError
 from fakeaccel._findings.reporting import fatal
+from fakeaccel._machine.state import machine
 from fakeaccel._machine.tensors import CPU, host_empty_strided
 from fakeaccel._ops import composites, dropout_attention, library, placement, recovery
 from fakeaccel._ops.fallback import Kernel, device_kernel
@@ -98,6 +99,8 @@ def _can_fuse(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
     if any(
         torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python) or each.is_nested for each in tensors
     ):
+        return False
+    if dropout_p and machine.generators.draws_on_cpu:  # the CPU fuses no dropout, and draws another mask
         return False
     if dropout_p and any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
         return False

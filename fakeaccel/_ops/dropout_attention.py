@@ -24,7 +24,7 @@ def forward(
     scale: float | None = None,
     generator: torch.Generator,
 ) -> tuple[Any, ...]:
-    seed = int(torch.randint(2**32, (), generator=generator, device=CPU))
+    seed = generator.initial_seed()
     q, k, v = _operands(query, key, value)
     weights = _weights(q, k, bias, is_causal, _scale(q, scale))
     output = (weights * _dropout(weights, dropout_p, seed)) @ v

@@ -76,6 +76,21 @@ class Holder:
         self.model = Scale()
 
 
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows = torch.ones(2, 3) * 2
+
+    def __getitem__(self, index):
+        return self.rows[index] + 1
+
+
+class Weighted(nn.Linear):
+    def __init__(self, weights):
+        super().__init__(3, 3)
+        with torch.no_grad():
+            self.weight.mul_(weights)
+
+
 def build():
     return nn.Sequential(Scale(), Scale()), "label"
 
@@ -124,6 +139,14 @@ class Unregistered(nn.Module):
         self.offset = torch.ones(3)
 
     def forward(self, x):
+        return x + self.offset  # bug
+
+
+class PlainObject:
+    def __init__(self):
+        self.offset = torch.ones(3) * 2
+
+    def __call__(self, x):
         return x + self.offset  # bug
 
 
@@ -178,6 +201,8 @@ def test_a_leaf_stays_a_leaf():
     x = torch.ones(3, requires_grad=True)
     package.double(x).sum().backward()
     assert x.grad.tolist() == [2, 2, 2]
+    x.grad = package.grid(3)
+    assert x.grad.tolist() == [0, 1, 2]
 
 
 def test_reading_back():
@@ -205,7 +230,8 @@ def test_numpy_shares_memory():
     assert array.tolist() == [0, 1, 1, 0]
     x = torch.zeros(2)
     x.numpy()[0] = 5
-    assert x.apply_(lambda value: value + 1).tolist() == [6, 1]
+    x.detach().cpu().numpy()[1] = 2
+    assert x.apply_(lambda value: value + 1).tolist() == np.from_dlpack(x).tolist() == [6, 3]
 
 
 def test_the_cpu_by_name_is_no_fault_of_the_package():
@@ -220,6 +246,8 @@ def test_seeded_numbers_are_the_cpus():
     torch.manual_seed(0)
     drawn = torch.rand(2), torch.zeros(2).uniform_(), package.noisy(torch.zeros(2)), nn.Linear(1, 1).bias
     drawn += package.noisy(torch.zeros(2), torch.Generator().manual_seed(1)), nn.Dropout()(torch.ones(8))
+    dropped = nn.functional.scaled_dot_product_attention(*[torch.ones(1, 1, 2, 8)] * 3, dropout_p=0.5)
+    drawn += (dropped.round(decimals=3),)
     with open(f"numbers-{WHERE}", "w") as file:
         print([each.tolist() for each in drawn], file=file)
 
@@ -235,6 +263,16 @@ def test_legacy_spellings():
 
     assert torch.FloatTensor(SHARED).type() == "torch.FloatTensor"
     assert package.add(Own([1, 2, 3]), SHARED).tolist() == [2, 3, 4]
+
+
+def test_a_packages_data_and_constructors():
+    assert package.add(package.Rows()[0], SHARED).tolist() == [4, 4, 4]
+    assert not package.Weighted(torch.zeros(3)).weight.any()
+
+
+def test_a_module_stays_where_the_test_puts_it():
+    assert nn.Linear(1, 1, device="cpu").weight.is_cpu
+    assert nn.Sequential(nn.Linear(1, 1).cpu())[0].weight.is_cpu
 
 
 def test_lengths_made_by_the_test():
@@ -268,6 +306,8 @@ def test_training(workers):
         optimizer.step()
     torch.save(model.state_dict(), buffer := io.BytesIO())
     (fresh := package.Scale()).load_state_dict(torch.load(io.BytesIO(buffer.getvalue())))
+    loaded = torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu")
+    assert package.add(loaded["factor"], SHARED).tolist() == [3, 3, 3]
     for other in (fresh, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(other(SHARED), model(SHARED))
 
@@ -308,7 +348,7 @@ def test_function(name):
     assert getattr(package, name)(torch.ones(3)).shape == (3,)
 
 
-@pytest.mark.parametrize("kind", [package.Unregistered, package.PlainList])
+@pytest.mark.parametrize("kind", [package.Unregistered, package.PlainList, package.PlainObject])
 def test_module(kind):
     assert kind()(torch.ones(3)).shape == (3,)
 """

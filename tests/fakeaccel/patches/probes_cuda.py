@@ -1,9 +1,9 @@
 """For each patch that the CUDA identity alone has, a program that works only with it."""
 
+import concurrent.futures
 import importlib
 import logging
 import multiprocessing.reduction
-import concurrent.futures
 import os
 import pickle
 

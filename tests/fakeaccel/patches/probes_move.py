@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import fakeaccel
 from fakeaccel._move.callers import TestFiles
 from fakeaccel._move.patches import moving
 
@@ -43,3 +44,8 @@ def moved_loaders():
 def moved_autocast():
     with _moving(), torch.autocast("cpu"):
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.bfloat16
+
+
+def moved_threads():
+    with _moving():
+        assert fakeaccel.spawn(lambda rank: torch.ones(1).is_cpu) == [False, False]
