@@ -24,7 +24,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             "ZeroTensors are immutable. Please materialize the tensor using `.clone()`, if you want a "
             "mutable zero tensor."
         )
-    if source._is_zerotensor():
+    if isinstance(source, Tensor) and source._is_zerotensor():  # or else it is a Python number
         return target.zero_()
     return target if target is source else copies.copy_from(source, target, non_blocking)
 

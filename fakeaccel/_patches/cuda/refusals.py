@@ -84,7 +84,8 @@ def cuda_refusals(module: Any, change: Changes) -> None:
     bind(change, "_activate_gpu_trace", refusal("torch's CUDA sanitizer", "the fake finds races by itself"))
     change.replace(torch.UntypedStorage, "_share_cuda_", refusal("a storage's IPC handle"))
     if symmetric := getattr(getattr(torch._C, "_distributed_c10d", None), "_SymmetricMemory", None):
-        change.replace(symmetric, "empty_strided_p2p", staticmethod(refusal("symmetric memory")))
+        for name in ("empty_strided_p2p", "get_mempool_allocator"):
+            change.replace(symmetric, name, staticmethod(refusal("symmetric memory")), required=False)
     for name in set(module.tunable.__all__) - {"is_enabled"}:
         _refuse(change, f"tunable.{name}", _DRIVER)
     for reason, paths in _REASONS.items():
