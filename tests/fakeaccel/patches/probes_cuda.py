@@ -1,5 +1,6 @@
 """For each patch that the CUDA identity alone has, a program that works only with it."""
 
+import concurrent.futures
 import importlib
 import logging
 import multiprocessing.reduction
@@ -54,6 +55,8 @@ def cuda_tensor_types():
     torch.set_default_tensor_type("torch.cuda.DoubleTensor")
     assert torch.ones(1).type() == "torch.cuda.DoubleTensor"
     assert torch.cuda.FloatTensor([1]).is_cuda and isinstance(torch.cuda.FloatTensor, type)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.ones, 1).result().is_cuda
 
 
 @_as_cuda
