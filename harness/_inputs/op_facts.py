@@ -6,6 +6,8 @@ import fnmatch
 import re
 from collections.abc import Callable
 
+import torch
+
 from harness._inputs.layouts import LAYOUTS
 
 
@@ -92,10 +94,12 @@ picks_one = _names("sort msort topk kthvalue median nanmedian mode masked.median
 cpu_only = _names("histogram histogramdd sparse.mm.reduce *_for_cpu")
 
 # Forms on which CPU's own kernels are wrong, or write out of bounds, and so cannot be the reference.
-_CPU_MISHANDLES = (
+_CPU_MISHANDLES: tuple[tuple[Callable[[str], bool], set[str]], ...] = (
     (_names("F.multi_margin_loss F.pixel_unshuffle"), {"zero_size"}),
     # A dilated window may then lie wholly in the padding, and its index outside the input.
     (_names("F.max_pool?d"), {"size_one"}),
+    # With no heads, the kernel of torch 2.9 divides by zero and ends the process.
+    (_names("F.scaled_dot_product_attention"), {"zero_size"} if torch.__version__ < "2.13" else set()),
     # `tril_` and `triu_` mistake the strides of batch dimensions, and factorisations call them.
     (_names(f"tril triu {_FACTORISING}"), {"reversed", "channels_last", "odd_unit_stride"}),
 )
