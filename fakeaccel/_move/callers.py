@@ -62,8 +62,10 @@ class TestFiles(dict[str, bool]):
         return nearest is not None and self[nearest.f_code.co_filename]
 
     def builds_module(self, frame: FrameType | None) -> bool:
-        """Whether `frame` is inside a module's constructor that test code has called."""
+        """Whether `frame` is inside a module's constructor that test code has called, and not moving it."""
         frames = self.package_frames(frame)
+        if any(each.f_code.co_name in ("to", "_apply") for each in frames):
+            return False
         is_constructor = bool(frames) and frames[-1].f_code.co_name == "__init__"
         return is_constructor and isinstance(first_argument(frames[-1]), torch.nn.Module)
 

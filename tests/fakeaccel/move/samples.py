@@ -150,6 +150,18 @@ class PlainObject:
         return x + self.offset  # bug
 
 
+class MovesHalf(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offset = torch.ones(3)
+
+    def to(self, device):
+        self.offset = torch.ones(3, device=device) + torch.ones(3)  # bug
+
+    def forward(self, x):
+        return x + self.offset
+
+
 class PlainList(nn.Module):
     def __init__(self):
         super().__init__()
@@ -348,7 +360,7 @@ def test_function(name):
     assert getattr(package, name)(torch.ones(3)).shape == (3,)
 
 
-@pytest.mark.parametrize("kind", [package.Unregistered, package.PlainList, package.PlainObject])
-def test_module(kind):
-    assert kind()(torch.ones(3)).shape == (3,)
+@pytest.mark.parametrize("name", ["Unregistered", "PlainList", "PlainObject", "MovesHalf"])
+def test_module(name):
+    assert getattr(package, name)()(torch.ones(3)).shape == (3,)
 """
