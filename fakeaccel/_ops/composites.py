@@ -102,6 +102,16 @@ def _lazy_clone(tensor: Tensor) -> Tensor:
     return copy_bits(tensor, view_of(tensor.untyped_storage().clone(), geometry_of(tensor)))
 
 
+def _sparse_coo_tensor(
+    indices: Tensor, values: Tensor, size: list[int], *, is_coalesced: bool | None = None, **options: Any
+) -> Tensor:
+    """torch's recipe checks the order of the indices with a kernel that only its own devices have."""
+    if torch._C._check_sparse_tensor_invariants():
+        torch.ops.aten._validate_sparse_coo_tensor_args(indices, values, size, is_coalesced)
+    make = torch.ops.aten._sparse_coo_tensor_unsafe
+    return make(indices, values, size, is_coalesced=is_coalesced, **options)  # type: ignore[no-any-return]
+
+
 def register_differentiable(name: str, recipe: Callable[..., Any]) -> None:
     """Register a recipe above autograd, which then differentiates its parts to any order."""
     for key in (identity.key(), identity.key("Autograd")):
@@ -120,5 +130,6 @@ def register() -> None:
     for name in _PRODUCTS:
         for overload, plain in (("dtype", name), ("dtype_out", f"{name}.out")):
             library.register(f"{name}.{overload}", functools.partial(_product, plain))
+    register_differentiable("sparse_coo_tensor.indices_size", _sparse_coo_tensor)
     library.register("_pack_padded_sequence", _pack_padded_sequence)
     library.register("_lazy_clone", _lazy_clone)

@@ -38,7 +38,10 @@ def require_alike(path: Path, run: Run, target: str, level: str, other: object) 
     if os.path.normpath(run.about["target"]) != os.path.normpath(target):
         raise HarnessError(f"{path} is of the target {run.about['target']}, and {other} of {target}")
     if run.about["level"] != level:
-        raise HarnessError(f"{path} is of the {run.about['level']} level, and {other} of the {level} level")
+        raise HarnessError(
+            f"{path} is of the {run.about['level']} level, and {other} of the {level} level: "
+            "both need the same --level"
+        )
 
 
 def _run(document: dict[str, Any]) -> Run:

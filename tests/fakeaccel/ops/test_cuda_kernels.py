@@ -103,3 +103,13 @@ def test_attention_applies_both_a_mask_and_is_causal(device, additive):
     assert output[0, 0, :, 0].tolist() == pytest.approx([0, 0, 1, 2])
     with sdpa_kernel(SDPBackend.MATH), pytest.raises(RuntimeError, match="Explicit attn_mask"):
         F.scaled_dot_product_attention(query, query, value, mask, is_causal=True)
+
+
+def test_the_order_of_sparse_indices_is_checked(device):
+    def make(indices):
+        options = {"device": device, "is_coalesced": True, "check_invariants": True}
+        return torch.sparse_coo_tensor(indices, [1.0, 2.0], (2, 2), **options)
+
+    assert make([[0, 1], [1, 0]]).to_dense().tolist() == [[0, 1], [2, 0]]
+    with pytest.raises(RuntimeError, match="uncoalesced"):
+        make([[1, 0], [1, 0]])
