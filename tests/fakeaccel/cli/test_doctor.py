@@ -4,7 +4,7 @@ import platform
 import torch
 
 from fakeaccel._cli.survey import all_patches
-from fakeaccel._registry import Scope
+from fakeaccel._registry import Scope, registry
 
 # Importing every patch's target takes seconds, which one test spends for all.
 WITHOUT_IMPORTS = "from fakeaccel._cli import survey; survey.try_patches = list"
@@ -21,7 +21,8 @@ def test_it_shows_the_versions_every_patch_with_its_reason_and_a_passing_self_te
         state = "applied to" if patch.when or patch.scope is Scope.JOB else "in force on"
         if state == "in force on" and not importlib.util.find_spec(patch.target.partition(".")[0]):
             state = "waits for the import of"
-        assert f"{patch.name}: {state} {patch.target}" in text
+        expected = f"{state} {patch.target}" if patch in registry.needed() else "not needed"
+        assert f"{patch.name}: {expected}" in text
         assert " ".join(patch.reason.split()) in text
     assert "Changes: threading.Thread.join" in text and "GONE" not in text
     assert text.endswith("Every self-test passed.")
