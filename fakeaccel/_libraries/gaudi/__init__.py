@@ -119,7 +119,8 @@ def gaudi_compile_backend(module: Any, change: Changes) -> None:
         return module.lookup_backend("aot_eager")(graph, example_inputs)  # options only tune Gaudi's speed
 
     module.register_backend(hpu_backend)
-    change.claim(module, "_BACKENDS", "_COMPILER_FNS")
+    tables = ("_BACKENDS", "_COMPILER_FNS", "_BACKEND_TAGS")
+    change.claim(module, *(name for name in tables if hasattr(module, name)))
 
 
 def _find_real() -> str | None:

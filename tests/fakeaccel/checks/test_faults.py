@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -25,6 +27,7 @@ def outcomes(action, error, times=4):
 
 @pytest.mark.parametrize("op", [None, "add"])
 def test_out_of_memory_strikes_the_nth_allocation_once(x, op):
+    gc.collect()  # or what an earlier test has left may be freed in between
     before = torch.hpu.memory_allocated()
     with fakeaccel.inject("out_of_memory", op=op, after=2):
         assert outcomes(lambda: x + x, torch.OutOfMemoryError) == [True, True, False, True]

@@ -18,7 +18,7 @@ _as_cuda = with_settings("cuda=1")
 
 @_as_cuda
 def cuda_device_type():
-    assert torch.device(0) == torch.device("cuda:0")
+    assert torch.device(0) == torch.device("cuda:0") == torch.ones(1, device="cuda").device
 
 
 @_as_cuda

@@ -3,6 +3,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 from fakeaccel import UnsupportedError
 from fakeaccel._cli.survey import all_patches
@@ -11,6 +12,7 @@ from tests.fakeaccel.patches.trials import SUBJECTS, probes
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[3]
+IDLE = ["cuda_tensor_types"] if torch.backends.cuda.is_built() else []  # it is for CPU builds
 
 
 @pytest.mark.parametrize("subject", SUBJECTS)
@@ -25,7 +27,8 @@ def test_every_patch_works_and_is_still_needed(subject):
         timeout=900,
     )
     # For each patch: whether its probe passes with it, and without it.
-    assert json.loads(result.stdout) == {name: [True, False] for name in probes(subject)}, result.stderr
+    expected = {name: [True, name in IDLE] for name in probes(subject)}
+    assert json.loads(result.stdout) == expected, result.stderr
 
 
 def test_every_patch_has_one_probe():
