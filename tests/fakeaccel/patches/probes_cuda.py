@@ -18,7 +18,9 @@ _as_cuda = with_settings("cuda=1")
 
 @_as_cuda
 def cuda_device_type():
-    assert torch.device(0) == torch.device("cuda:0") == torch.ones(1, device="cuda").device
+    assert torch.device(0) == torch.device("cuda:0")
+    weight = torch.ones(1, device="cuda:1", requires_grad=True)
+    assert torch.autograd.grad(weight * 2, weight)[0].item() == 2  # the engine asks the guard
 
 
 @_as_cuda
