@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -38,6 +39,14 @@ def user_site(frame: FrameType | None = None, depth: int = 1) -> Site:
     except (AttributeError, ValueError):  # the stack has ended, as on a thread of C++'s own
         return None
     return code, found.f_lasti
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The user's frames at and above `frame`, innermost first."""
+    while frame:
+        if is_user_file[frame.f_code.co_filename]:
+            yield frame
+        frame = frame.f_back
 
 
 def locate(site: Site) -> tuple[str, int]:

@@ -9,10 +9,9 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType
 
-from fakeaccel._bridge.sites import Site, is_user_file, locate
+from fakeaccel._bridge.sites import Site, locate, user_frames
 from fakeaccel._findings.policy import Place, policy
 from fakeaccel._findings.project import Project, is_installed, is_within
 
@@ -28,7 +27,7 @@ def places_here() -> list[Place]:
     under test, even if it is installed as a library is.
     """
     project, innermost = policy.project, None
-    for frame in _user_frames():
+    for frame in user_frames(sys._getframe()):
         path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__", ""))
         is_own = not _is_foreign(path) or is_within(module, project.package)
         is_test = _TEST_FILE.search(_relative(project, path))
@@ -52,14 +51,6 @@ def place_of(site: Site, *, with_module: bool = True) -> Place:
         return UNKNOWN
     module = inspect.getmodule(site[0]) if with_module else None
     return _place(site[0], *locate(site), getattr(module, "__name__", ""))
-
-
-def _user_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if is_user_file[frame.f_code.co_filename]:
-            yield frame
-        frame = frame.f_back
 
 
 @functools.lru_cache(4096)

@@ -46,6 +46,11 @@ def is_installed(path: str) -> bool:
     return f"-packages{os.sep}" in path
 
 
+def installed_path(path: str) -> PurePath:
+    """An installed file's path from `site-packages`."""
+    return PurePath(path.rpartition(f"-packages{os.sep}")[2])
+
+
 @dataclasses.dataclass(frozen=True)
 class Project:
     root: Path
@@ -58,7 +63,7 @@ class Project:
         if path.startswith("<"):
             return path
         if is_installed(path):
-            return PurePath(path.rpartition(f"-packages{os.sep}")[2]).as_posix()
+            return installed_path(path).as_posix()
         entries = sorted(
             (Path(each).resolve() for each in sys.path if each), key=lambda each: len(each.parts)
         )

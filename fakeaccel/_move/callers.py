@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from fakeaccel._bridge.sites import is_user_file
+from fakeaccel._bridge.sites import is_user_file, user_frames
+from fakeaccel._findings.project import installed_path, is_installed
 
 _TEST_FOLDERS = {"test", "tests", "testing"}
 _TORCH, _OURS = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
@@ -42,8 +43,8 @@ class TestFiles(dict[str, bool]):
         path = Path(name)
         if name.startswith("<doctest ") or path.name == "conftest.py":
             return True
-        if f"-packages{os.sep}" in name:
-            path = Path(name.rpartition(f"-packages{os.sep}")[2])
+        if is_installed(name):
+            path = Path(installed_path(name))
         elif path.is_relative_to(self._root):
             path = path.relative_to(self._root.parent)
         else:
@@ -58,7 +59,7 @@ class TestFiles(dict[str, bool]):
 
     def is_nearest(self, frame: FrameType | None) -> bool:
         """Whether test code has reached `frame` without passing through the package under test."""
-        nearest = next(user_frames(frame), None)
+        nearest = next(_answerable_frames(frame), None)
         return nearest is not None and self[nearest.f_code.co_filename]
 
     def builds_module(self, frame: FrameType | None) -> bool:
@@ -72,18 +73,15 @@ class TestFiles(dict[str, bool]):
     def package_frames(self, frame: FrameType | None) -> list[FrameType]:
         """The frames of the package between `frame` and the test code that called it, innermost first."""
         found: list[FrameType] = []
-        for each in user_frames(frame):
+        for each in _answerable_frames(frame):
             if self[each.f_code.co_filename]:
                 return found
             found.append(each)
         return []
 
 
-def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        if is_user_file[frame.f_code.co_filename] and _package_of(frame) not in _ARRAY_LIBRARIES:
-            yield frame
-        frame = frame.f_back
+def _answerable_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    return (each for each in user_frames(frame) if _package_of(each) not in _ARRAY_LIBRARIES)
 
 
 def _package_of(frame: FrameType) -> str:

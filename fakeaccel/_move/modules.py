@@ -63,12 +63,12 @@ class Constructions(threading.local):
 
     def _move(self, begun: set[int], results: list[object]) -> None:
         device = torch.device(identity.name, local.index)
-        moved: set[int] = set()
+        unmoved = set(begun)
         for result in leaves(results):
             held = [result] if isinstance(result, Module) else leaves(getattr(result, "__dict__", ()))
             for module in list(held):
-                if id(module) in begun - moved and not _is_placed(module, begun, device):
-                    moved.add(id(module))
+                if id(module) in unmoved and not _is_placed(module, begun, device):
+                    unmoved.remove(id(module))
                     module.to(device)
 
 

@@ -99,10 +99,12 @@ def _start(config: pytest.Config, options: argparse.Namespace) -> None:
         install_with(**chosen)
     except FakeAccelError as error:
         raise pytest.UsageError(f"fakeaccel: {error}") from None
-    from fakeaccel._pytest import device_use, hooks, move
+    from fakeaccel._pytest import device_use, hooks
 
     on = {name for name in _SWITCHES if getattr(options, f"fakeaccel_{name}") or _ini(config, name)}
     config.pluginmanager.register(hooks, _HOOKS)
     config.pluginmanager.register(device_use.DeviceUse(required="require_use" in on))
     if "move" in on:
-        config.pluginmanager.register(move.Move(config))
+        from fakeaccel._pytest.move import Move
+
+        config.pluginmanager.register(Move(config))
